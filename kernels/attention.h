@@ -1,0 +1,30 @@
+#pragma once
+
+#include "kernels/batch.h"
+#include "kernels/cache_layout.h"
+#include "kernels/types.h"
+
+namespace mekong::kernels {
+
+// Causal attention over paged KV, from the projection's output to the output projection's input: norm and
+// rotate each query and key head, append keys and values to the cache, attend with scale head_size^-0.5,
+// and multiply by sigmoid(gate). A row reads its own pass's keys as the cache rounds them.
+struct Attention {
+  Batch batch;
+  Cache cache;
+  int layer;               // among those that have KV; its heads in the cache start at layer * shared_heads
+  HeadMap heads;           // the head size is the cache's
+  Matrix<const Bf16> qkv;  // a row is every query head, every gate if gated, every key head, every value head
+  bool gated;
+  const float* q_norm;  // [head_size] as in AddNorm, or both null
+  const float* k_norm;
+  float epsilon;
+  // A row is n cosines and then n sines, n a multiple of 16. Dimension i < n pairs with i + n; those from 2n
+  // up are not rotated.
+  Matrix<const float> rotation;
+  // Keys before this position are hidden: 0, or 1 for the MTP layer. A row that sees no key gives zeros.
+  int first_key = 0;
+  Matrix<Bf16> out;  // [rows, heads * head_size]. Without data, the op only appends to the cache
+};
+
+}  // namespace mekong::kernels

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "kernels/batch.h"
+#include "kernels/types.h"
+#include "kernels/weight.h"
+
+namespace mekong::kernels {
+
+// out = in * weight^T, summed in fp32; for a SwiGLU weight, silu(gate) * value. A weight with no columns
+// gives zeros. `out` may have fewer columns than the weight has outputs: only those are computed, with the
+// same bits, and nothing past them is written.
+template <class Out>
+struct LinearOf {
+  Phase phase;
+  Matrix<const Bf16> in;
+  Weight weight;
+  Matrix<Out> out;
+};
+
+using Linear = LinearOf<Bf16>;
+using LinearToFloat = LinearOf<float>;  // logits; never SwiGLU
+
+}  // namespace mekong::kernels

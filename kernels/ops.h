@@ -1,0 +1,32 @@
+// Every op that a device runs.
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <variant>
+
+#include "kernels/add_norm.h"
+#include "kernels/attention.h"
+#include "kernels/embed.h"
+#include "kernels/experts.h"
+#include "kernels/gated_delta.h"
+#include "kernels/linear.h"
+#include "kernels/rotation.h"
+#include "kernels/sampling.h"
+
+namespace mekong::kernels {
+
+// A light op that is written once, in its header: a backend calls op(i) for each i below op.items(), in any
+// order or all at once. There may be no items.
+template <class T>
+concept ItemOp = requires(const T& op) {
+  { op.items() } -> std::convertible_to<int64_t>;
+  op(int64_t{0});
+};
+
+using Op = std::variant<AddNorm, Attention, Embed, Experts, GatedDelta, Linear, LinearToFloat, ScoreTokens,
+                        FindCutoff, MakeShortlist,
+                        // Item ops.
+                        MakeRotation>;
+
+}  // namespace mekong::kernels

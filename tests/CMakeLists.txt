@@ -1,0 +1,11 @@
+find_package(GTest CONFIG REQUIRED)
+add_custom_target(tests)
+
+add_subdirectory(checkpoint)
+add_subdirectory(kernels)
+add_subdirectory(fibers)
+add_subdirectory(worker)
+add_subdirectory(text)
+add_subdirectory(engine)
+add_subdirectory(cluster)
+add_subdirectory(front)

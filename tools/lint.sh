@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# Formatting and static checks of every tracked file. `./run check` calls this once build/ is complete.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+git ls-files -z '*.h' '*.cc' '*.cu' '*.cuh' '*.proto' | xargs -0 clang-format --dry-run --Werror
+git grep -lzE '^(#!.*bash|# shellcheck shell)' | xargs -0 shellcheck --external-sources
+ruff check --quiet
+ruff format --check --quiet
+git ls-files -z '*.py' ':!tests' | xargs -0 mypy --scripts-are-modules
+
+# The .cu files are covered as the host-fiber build compiles them. Clang borrows GCC's library headers.
+git ls-files -z '*.cc' '*.cu' | grep -zFf <(sed -n "s|.*\"file\": \"$PWD/\(.*\)\".*|\1|p" build/compile_commands.json) |
+  xargs -0 -n 1 -P "$(nproc)" clang-tidy -p build --quiet \
+    --extra-arg=--gcc-install-dir="$(dirname "$(g++ -print-libgcc-file-name)")" \
+    --extra-arg=--sysroot="$(g++ -print-sysroot)" --extra-arg=-w
