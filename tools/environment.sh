@@ -19,13 +19,15 @@ fetch_micromamba() {
 
 # use_environment NAME FILE: installs FILE unless .env/NAME already holds it, and puts it on PATH.
 use_environment() {
-  local prefix=$environments/$1
-  if ! cmp -s "$2" "$prefix/installed.yml"; then
+  local prefix=$environments/$1 stamp action=create
+  stamp=$prefix/installed-$(sha256sum <"$2" | head -c 16)
+  if [[ ! -f $stamp ]]; then
+    [[ ! -d $prefix/conda-meta ]] || action=install
     PATH=$PATH:$environments/bin
     command -v micromamba >/dev/null || fetch_micromamba
     echo "run: installing the $1 environment" >&2
-    micromamba create --yes --quiet --prefix "$prefix" --file "$2" >&2
-    cp "$2" "$prefix/installed.yml"
+    micromamba "$action" --yes --quiet --prefix "$prefix" --file "$2" >&2
+    touch "$stamp"
   fi
   # The build environment stays first, so that its compiler and libraries win.
   export PATH=$environments/build/bin:$prefix/bin:$PATH
