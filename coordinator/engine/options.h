@@ -1,0 +1,34 @@
+// The engine's settings, and the limits that size the workers' buffers.
+#pragma once
+
+#include <optional>
+
+#include "absl/time/time.h"
+#include "proto/step.pb.h"
+
+namespace mekong::coordinator {
+
+struct LimitOptions {
+  bool gpu = false;
+  int max_model_len = 0;  // the user's, else the model's
+  int token_count = 0;
+  std::optional<int> slots;      // sequences that run at once
+  std::optional<int> speculate;  // 0 to 5
+};
+
+wire::Limits DefaultLimits(const LimitOptions& options);
+
+struct EngineOptions {
+  wire::Limits limits;
+  int pages_per_state = 0;  // from the shard plan
+  bool prefix_cache = true;
+  // Drafts in every step, at most limits.max_drafts. Unset, they follow acceptance and load.
+  std::optional<int> speculate;
+  int max_open_requests = 4096;
+  // How long a prompt may hold up the streams that are running.
+  absl::Duration max_stall = absl::Milliseconds(100);
+  // How long open requests wait for a lost group to form again.
+  absl::Duration recovery_timeout = absl::Minutes(5);
+};
+
+}  // namespace mekong::coordinator
