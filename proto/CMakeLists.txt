@@ -21,3 +21,4 @@ endfunction()
 
 mekong_proto(model)
 mekong_proto(step)
+mekong_proto(inference SERVICE)
