@@ -1,0 +1,1 @@
+mekong_library(planner SOURCES planner.cc DEPS mekong_model_proto)

@@ -1,0 +1,36 @@
+// All that a server needs to know of a checkpoint before it starts workers. No weight is loaded.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "checkpoint/generation_defaults.h"
+#include "proto/model.pb.h"
+
+namespace mekong::checkpoint {
+
+struct OpenOptions {
+  // JSON whose keys replace those of the config's rope settings, such as
+  // {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 262144}. YaRN raises
+  // max_positions.
+  std::string rope_scaling;
+  bool mtp = true;  // serve the MTP head, if its weights are there
+};
+
+struct Checkpoint {
+  std::filesystem::path folder;
+  wire::ModelShape shape;
+  GenerationDefaults defaults;
+  std::string fingerprint;
+};
+
+// Reads the configs, and checks every tensor's header against them.
+absl::StatusOr<Checkpoint> Open(const std::filesystem::path& folder, const OpenOptions& options = {});
+
+// Hex digits that tell checkpoints apart, wherever their files lie: a hash of every tensor's name, type and
+// shape, and of samples of the values.
+absl::StatusOr<std::string> Fingerprint(const std::filesystem::path& folder);
+
+}  // namespace mekong::checkpoint
