@@ -7,6 +7,7 @@ option(MEKONG_TESTS "Offer the `tests` target" ON)
 include(cmake/Conventions.cmake)
 include(cmake/Dependencies.cmake)
 
+add_subdirectory(process)
 add_subdirectory(proto)
 add_subdirectory(kernels)
 add_subdirectory(parallel)

@@ -1,0 +1,4 @@
+# Parsing flags takes no time worth optimising, and CLI11 compiles three times as fast without.
+mekong_library(program SOURCES program.cc cli11.cc DEPS CLI11::CLI11)
+target_compile_definitions(mekong_program PUBLIC CLI11_COMPILE PRIVATE MEKONG_VERSION="${PROJECT_VERSION}")
+target_compile_options(mekong_program PUBLIC -O0)

@@ -1,0 +1,49 @@
+#include "process/program.h"
+
+#include <iostream>
+#include <string>
+
+#include "CLI/CLI.hpp"
+#include "absl/log/globals.h"
+#include "absl/log/initialize.h"
+#include "absl/log/log_entry.h"
+#include "absl/log/log_sink.h"
+#include "absl/log/log_sink_registry.h"
+#include "absl/strings/str_cat.h"
+
+namespace mekong::process {
+namespace {
+
+// Lines for people: whatever collects them adds the time. A failed CHECK keeps Abseil's full report.
+class PlainLog : public absl::LogSink {
+ public:
+  explicit PlainLog(std::string program) : program_(std::move(program)) {}
+
+  void Send(const absl::LogEntry& entry) override {
+    if (entry.log_severity() == absl::LogSeverity::kFatal) return;
+    std::cerr << absl::StrCat(program_, ": ", entry.text_message_with_newline());
+  }
+
+ private:
+  std::string program_;
+};
+
+}  // namespace
+
+int Main(CLI::App& app, int argc, char** argv, absl::FunctionRef<absl::Status()> run) {
+  app.set_version_flag("--version", MEKONG_VERSION);
+  app.failure_message([](const CLI::App* program, const CLI::Error& error) {
+    return absl::StrCat(program->get_name(), ": ", error.what(), " (see --help)\n");
+  });
+  CLI11_PARSE(app, argc, argv);
+
+  absl::InitializeLog();
+  absl::SetStderrThreshold(absl::LogSeverity::kFatal);
+  absl::AddLogSink(new PlainLog(app.get_name()));
+
+  const absl::Status status = run();
+  if (!status.ok()) std::cerr << absl::StrCat(app.get_name(), ": ", status.message(), "\n");
+  return status.ok() ? 0 : 1;
+}
+
+}  // namespace mekong::process
