@@ -7,12 +7,16 @@
 
 #include "kernels/add_norm.h"
 #include "kernels/attention.h"
+#include "kernels/choose_token.h"
+#include "kernels/drafts.h"
 #include "kernels/embed.h"
 #include "kernels/experts.h"
 #include "kernels/gated_delta.h"
+#include "kernels/hidden_rows.h"
 #include "kernels/linear.h"
 #include "kernels/rotation.h"
 #include "kernels/sampling.h"
+#include "kernels/sequences.h"
 
 namespace mekong::kernels {
 
@@ -27,6 +31,7 @@ concept ItemOp = requires(const T& op) {
 using Op = std::variant<AddNorm, Attention, Embed, Experts, GatedDelta, Linear, LinearToFloat, ScoreTokens,
                         FindCutoff, MakeShortlist,
                         // Item ops.
-                        MakeRotation>;
+                        AcceptTokens, BeginDecode, ChooseToken, CopyRows, DraftFromRepeats, FindRepeats,
+                        MakeRotation, PreviousHidden, ReadRows, SaveHidden, StoreDrafts>;
 
 }  // namespace mekong::kernels

@@ -27,9 +27,10 @@ struct RunnerOptions {
   int rank = 0;
 
   DeviceType device = DeviceType::kCpu;
-  int local_rank = 0;   // among this host's workers: picks the GPU
-  int local_ranks = 1;  // they share the host's cores and memory
-  int threads = 0;      // 0 is this worker's share of the cores
+  int local_rank = 0;     // among this host's workers: picks the GPU
+  int local_ranks = 1;    // they share the host's cores and memory
+  int local_loading = 1;  // those of them that have yet to load their weights, this one included
+  int threads = 0;        // 0 is this worker's share of the cores
   // For this rank's pages. Unset, they are sized from the free memory.
   std::optional<int64_t> cache_bytes;
   std::optional<int64_t> host_cache_bytes;
