@@ -1,0 +1,5 @@
+mekong_library(kernels_cpu
+  SOURCES
+    context.cc
+    thread_pool.cc
+  DEPS hwy::hwy)

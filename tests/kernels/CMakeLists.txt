@@ -1,0 +1,8 @@
+# Each backend's program links this suite and defines MakeTestDevice.
+add_library(mekong_op_suite OBJECT
+  op_test.cc
+)
+target_link_libraries(mekong_op_suite PUBLIC mekong_base GTest::gmock)
+target_compile_options(mekong_op_suite PRIVATE -O1)
+
+mekong_test(cpu_ops SOURCES cpu_main.cc DEPS mekong_op_suite mekong_kernels_cpu)

@@ -1,0 +1,101 @@
+#include "kernels/cpu/thread_pool.h"
+
+#include <chrono>
+#include <optional>
+
+#include "hwy/cache_control.h"
+
+namespace mekong::kernels::cpu {
+namespace {
+
+constexpr int kSpins = 256;  // a few microseconds
+// Longer than the gap between two steps, since waking a thread takes as long as a small op.
+constexpr auto kYieldTime = std::chrono::milliseconds(2);
+constexpr uint64_t kEndUnit = uint64_t{1} << 32;
+
+// Takes the first of the tasks, or the last.
+std::optional<int64_t> Claim(std::atomic<uint64_t>& tasks, bool first) {
+  uint64_t range = tasks.load(std::memory_order_relaxed);
+  while (range % kEndUnit < range / kEndUnit) {
+    if (tasks.compare_exchange_weak(range, first ? range + 1 : range - kEndUnit, std::memory_order_acquire)) {
+      return first ? range % kEndUnit : range / kEndUnit - 1;
+    }
+  }
+  return std::nullopt;
+}
+
+template <class Condition>
+bool SpinUntil(Condition condition) {
+  for (int spin = 0; spin < kSpins; ++spin) {
+    if (condition()) return true;
+    hwy::Pause();
+  }
+  return false;
+}
+
+}  // namespace
+
+ThreadPool::ThreadPool(int threads) : shares_(threads) {
+  for (int thread = 1; thread < threads; ++thread) helpers_.emplace_back(&ThreadPool::Serve, this, thread);
+}
+
+ThreadPool::~ThreadPool() {
+  stopping_ = true;
+  ++loop_;
+  loop_.notify_all();
+  for (std::thread& helper : helpers_) helper.join();
+}
+
+void ThreadPool::Run(int64_t count, Body body) {
+  if (count <= 1 || helpers_.empty()) {
+    for (int64_t task = 0; task < count; ++task) body(task, 0);
+    return;
+  }
+  body_ = &body;
+  unfinished_.store(count, std::memory_order_relaxed);
+  for (int thread = 0; thread < threads(); ++thread) {
+    const uint64_t first = count * thread / threads(), end = count * (thread + 1) / threads();
+    shares_[thread].tasks.store(first + end * kEndUnit, std::memory_order_release);
+  }
+  ++loop_;
+  if (sleepers_ > 0) loop_.notify_all();
+
+  Work(0);
+  const auto finished = [&] { return unfinished_.load(std::memory_order_acquire) == 0; };
+  if (SpinUntil(finished)) return;
+  while (!finished()) std::this_thread::yield();
+}
+
+// A thread that is late for one loop may claim tasks of the next. That is safe: a claimed task keeps its loop
+// from ending, and body_ is read after the claim.
+void ThreadPool::Work(int thread) {
+  int64_t done = 0;
+  for (int offset = 0; offset < threads(); ++offset) {
+    Share& share = shares_[(thread + offset) % threads()];
+    while (const std::optional<int64_t> task = Claim(share.tasks, offset == 0)) {
+      (*body_)(*task, thread);
+      ++done;
+    }
+  }
+  if (done > 0) unfinished_.fetch_sub(done, std::memory_order_release);
+}
+
+void ThreadPool::Serve(int thread) {
+  for (uint32_t loop = AwaitLoop(0); !stopping_; loop = AwaitLoop(loop)) Work(thread);
+}
+
+uint32_t ThreadPool::AwaitLoop(uint32_t seen) {
+  const auto started = [&] { return loop_.load(std::memory_order_acquire) != seen; };
+  if (!SpinUntil(started)) {
+    const auto deadline = std::chrono::steady_clock::now() + kYieldTime;
+    while (!started() && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
+    if (!started()) {
+      ++sleepers_;
+      loop_.wait(seen);
+      --sleepers_;
+    }
+  }
+  return loop_;
+}
+
+}  // namespace mekong::kernels::cpu

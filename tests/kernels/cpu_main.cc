@@ -1,0 +1,39 @@
+// Runs the op suite on the CPU, once for each instruction set that is compiled in and that the host has.
+#include <cstdint>
+#include <iostream>
+#include <utility>
+#include <vector>
+
+#include "hwy/targets.h"
+#include "kernels/cpu/device.h"
+#include "tests/kernels/op_test.h"
+
+namespace mekong::kernels {
+namespace {
+
+class TargetSwitch : public testing::EmptyTestEventListener {
+ public:
+  explicit TargetSwitch(std::vector<int64_t> targets) : targets_(std::move(targets)) {}
+
+  void OnTestIterationStart(const testing::UnitTest&, int iteration) override {
+    hwy::SetSupportedTargetsForTest(targets_[iteration]);
+    std::cout << "Instruction set: " << hwy::TargetName(targets_[iteration]) << '\n';
+  }
+
+ private:
+  std::vector<int64_t> targets_;
+};
+
+}  // namespace
+
+std::unique_ptr<Device> MakeTestDevice() { return cpu::MakeDevice(/*threads=*/3); }
+
+}  // namespace mekong::kernels
+
+int main(int argc, char** argv) {
+  testing::InitGoogleTest(&argc, argv);
+  const std::vector<int64_t> targets = hwy::SupportedAndGeneratedTargets();
+  GTEST_FLAG_SET(repeat, targets.size());
+  testing::UnitTest::GetInstance()->listeners().Append(new mekong::kernels::TargetSwitch(targets));
+  return RUN_ALL_TESTS();
+}
