@@ -1,0 +1,34 @@
+// Each function queues one op's kernels.
+#pragma once
+
+#include "kernels/cuda/stream.h"
+#include "kernels/types.h"
+
+namespace mekong::kernels {
+
+struct AddNorm;
+struct Attention;
+struct Embed;
+struct Experts;
+struct FindCutoff;
+struct GatedDelta;
+template <class Out>
+struct LinearOf;
+struct MakeShortlist;
+struct ScoreTokens;
+
+namespace cuda {
+
+void Enqueue(const AddNorm& op, Stream& stream);
+void Enqueue(const Attention& op, Stream& stream);
+void Enqueue(const Embed& op, Stream& stream);
+void Enqueue(const Experts& op, Stream& stream);
+void Enqueue(const FindCutoff& op, Stream& stream);
+void Enqueue(const GatedDelta& op, Stream& stream);
+void Enqueue(const LinearOf<Bf16>& op, Stream& stream);
+void Enqueue(const LinearOf<float>& op, Stream& stream);
+void Enqueue(const MakeShortlist& op, Stream& stream);
+void Enqueue(const ScoreTokens& op, Stream& stream);
+
+}  // namespace cuda
+}  // namespace mekong::kernels

@@ -1,0 +1,159 @@
+// All inline PTX. Each function has a twin in tests/fibers, where the host compiler builds the kernels.
+//
+// Kernels keep to what the twins can follow: blocks are one-dimensional, every warp-wide function is called
+// by all 32 lanes, and shared memory comes from Shared<T>(). They use neither __restrict__ nor __ldg, which
+// would let the compiler move a load above WaitForPreviousKernel().
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+#ifndef __CUDACC__
+#include "tests/fibers/ptx_twins.h"
+#else
+
+namespace mekong::kernels::cuda {
+
+#define MEKONG_PTX __device__ __forceinline__
+
+// The block's shared memory, aligned to 1,024 bytes. The launch gives its size.
+template <class T>
+MEKONG_PTX T& Shared() {
+  extern __shared__ __align__(1024) unsigned char shared_memory[];
+  return *reinterpret_cast<T*>(shared_memory);
+}
+
+MEKONG_PTX uint32_t SharedAddress(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// ---- Ordering ----
+
+// Returns once all earlier kernels have ended, and lets the next one start.
+MEKONG_PTX void WaitForPreviousKernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Barriers 1 to 15, each among `threads` threads in whole warps. Those that only arrive count too.
+MEKONG_PTX void BarrierSync(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+MEKONG_PTX void BarrierArrive(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// ---- Between lanes. T has 4 or 8 bytes ----
+
+template <class T>
+MEKONG_PTX T Shuffle(T value, int lane) {
+  return __shfl_sync(~0u, value, lane);
+}
+template <class T>
+MEKONG_PTX T ShuffleXor(T value, int mask) {
+  return __shfl_xor_sync(~0u, value, mask);
+}
+// The lowest `distance` lanes keep their own.
+template <class T>
+MEKONG_PTX T ShuffleUp(T value, int distance) {
+  return __shfl_up_sync(~0u, value, distance);
+}
+MEKONG_PTX uint32_t Ballot(bool vote) { return __ballot_sync(~0u, vote); }
+MEKONG_PTX uint32_t ReduceMax(uint32_t value) { return __reduce_max_sync(~0u, value); }
+MEKONG_PTX uint32_t ReduceMin(uint32_t value) { return __reduce_min_sync(~0u, value); }
+MEKONG_PTX uint32_t ReduceAdd(uint32_t value) { return __reduce_add_sync(~0u, value); }
+
+// ---- Memory ----
+
+// 16 bytes that no kernel writes, read once.
+MEKONG_PTX uint4 LoadWeights(const void* global) {
+  uint4 value;
+  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(global));
+  return value;
+}
+
+// Starts to copy 16 bytes, or to write 16 zeros without reading if not `valid`.
+MEKONG_PTX void CopyAsync(void* shared, const void* global, bool valid = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SharedAddress(shared)), "l"(global),
+               "r"(valid ? 16 : 0)
+               : "memory");
+}
+// Closes a group of this thread's copies.
+MEKONG_PTX void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+// Waits for all but this thread's newest `kPending` groups. Other threads see the bytes after a barrier.
+template <int kPending>
+MEKONG_PTX void WaitForCopies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// ---- Tensor cores. With g = lane / 4 and t = lane % 4, a register holds [g][2t] and [g][2t + 1] of an 8x8
+// matrix of 16-bit numbers ----
+
+// Lanes 8i to 8i + 7 each name one 16-byte row of matrix i, in shared memory.
+MEKONG_PTX void LoadMatrices(uint32_t (&m)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+               : "r"(SharedAddress(row))
+               : "memory");
+}
+MEKONG_PTX void LoadMatricesTransposed(uint32_t (&m)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+               : "r"(SharedAddress(row))
+               : "memory");
+}
+MEKONG_PTX uint32_t Transpose(uint32_t matrix) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
+  return matrix;
+}
+
+#define MEKONG_MMA(shape_and_types)                                                                         \
+  asm volatile("mma.sync.aligned." shape_and_types " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                             \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+
+// D[16, 8] += A[16, 16] * B[8, 16]^T in bf16. `a` is A's top left, bottom left, top right and bottom right
+// quarters, b0 and b1 are B's halves, and `d` is D[g][2t], D[g][2t + 1] and the same of row g + 8.
+MEKONG_PTX void Mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  MEKONG_MMA("m16n8k16.row.col.f32.bf16.bf16.f32");
+}
+MEKONG_PTX void MmaF16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  MEKONG_MMA("m16n8k16.row.col.f32.f16.f16.f32");
+}
+// A[16, 8] * B[8, 8]^T: a register holds one float, [g][t] of an 8x4 matrix, whose low 13 bits are ignored.
+MEKONG_PTX void MmaTf32(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  MEKONG_MMA("m16n8k8.row.col.f32.tf32.tf32.f32");
+}
+
+// ---- Numbers. Conversions round to nearest, ties to even ----
+
+MEKONG_PTX uint32_t PackBf16(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+MEKONG_PTX uint32_t PackF16(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+// These two are good to about 2 units in the last place, and flush subnormal numbers to zero.
+MEKONG_PTX float FastExp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+MEKONG_PTX float FastReciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+#undef MEKONG_MMA
+#undef MEKONG_PTX
+
+}  // namespace mekong::kernels::cuda
+
+#endif  // __CUDACC__
