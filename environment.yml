@@ -15,6 +15,7 @@ dependencies:
   - ucc=1.8
   - libboost-devel=1.91
   - nlohmann_json=3
+  - simdjson=4
   - pcre2=10
   - libutf8proc=2
   - libcurl=8

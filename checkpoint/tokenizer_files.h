@@ -1,0 +1,49 @@
+// What tokenizer.json, tokenizer_config.json and chat_template.jinja say. The coordinator encodes text with
+// it, and workers need the tokens' bytes for constrained decoding.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+namespace mekong::checkpoint {
+
+struct AddedToken {
+  int32_t id;
+  bool special;
+  bool normalized;  // is looked for after normalisation, not before
+};
+
+struct Merge {
+  int32_t left, right, result;
+};
+
+struct TokenizerFiles {
+  std::vector<std::string> tokens;  // the bytes of each id; empty where an id is unused
+  std::vector<AddedToken> added;
+  std::array<int32_t, 256> byte_tokens;  // -1 for a byte that has none
+  std::vector<Merge> merges;             // the first is applied first
+  bool nfc = false;
+  std::vector<std::string> splits;  // regular expressions; each cuts the pieces that the one before left
+
+  std::map<std::string, std::string> named_tokens;  // such as eos_token
+  std::string chat_template;                        // empty if there is none
+
+  std::optional<int32_t> FindAdded(std::string_view text) const;
+  // Whether it marks structure, as <|im_end|> and <think> do, or is merely one more word.
+  bool IsControl(const AddedToken& token) const;
+};
+
+// Refuses, by name, any pipeline but byte-level BPE.
+absl::StatusOr<TokenizerFiles> ParseTokenizerFiles(std::string_view tokenizer_json,
+                                                   std::string_view config_json);
+absl::StatusOr<TokenizerFiles> ReadTokenizerFiles(const std::filesystem::path& checkpoint);
+
+}  // namespace mekong::checkpoint
