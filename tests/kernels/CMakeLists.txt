@@ -1,5 +1,9 @@
 # Each backend's program links this suite and defines MakeTestDevice.
 add_library(mekong_op_suite OBJECT
+  attention_test.cc
+  gated_delta_test.cc
+  mixer_reference.cc
+  mixer_test.cc
   op_test.cc
 )
 target_link_libraries(mekong_op_suite PUBLIC mekong_base GTest::gmock)

@@ -97,9 +97,9 @@ TEST_P(AttentionTest, MatchesReferenceForEveryKindOfHead) {
 }
 
 TEST_P(AttentionTest, MatchesReferenceForUnevenShares) {
-  for (const HeadMap heads : {HeadMap{3, 3, 1, 0}, HeadMap{3, 2, 2, 1}, HeadMap{5, 3, 3, 2}, HeadMap{8, 2, 6, 2},
-                              HeadMap{1, 1, 8, 5}, HeadMap{3, 2, 8, 7}, HeadMap{8, 1, 8, 0},
-                              HeadMap{17, 2, 16, 0}, HeadMap{40, 1, 40, 0}}) {
+  for (const HeadMap heads : {HeadMap{3, 3, 1, 0}, HeadMap{3, 2, 2, 1}, HeadMap{5, 3, 3, 2},
+                              HeadMap{8, 2, 6, 2}, HeadMap{1, 1, 8, 5}, HeadMap{3, 2, 8, 7},
+                              HeadMap{8, 1, 8, 0}, HeadMap{17, 2, 16, 0}, HeadMap{40, 1, 40, 0}}) {
     SCOPED_TRACE(testing::PrintToString(heads));
     Start({.heads = heads}, 1, 70);
     for (const int rows : {1, 3, 6}) ExpectReference(64, rows);
@@ -144,7 +144,8 @@ TEST_P(AttentionTest, SameBitsInAnyBatchAndAnyCuts) {
                                     ? std::vector{64, 128, 9}
                                     : std::vector{1, 1, 2, 58, 4, 6, 55, 1, 1, 3, 5, 64};
   for (const int head_size : {64, 256}) {
-    Start({.heads = {head_size == 64 ? 7 : 1, head_size == 64 ? 2 : 1, 6, 0}, .head_size = head_size}, 4, 201);
+    Start({.heads = {head_size == 64 ? 7 : 1, head_size == 64 ? 2 : 1, 6, 0}, .head_size = head_size}, 4,
+          201);
     const Rows sequence = Sequence(201), other = Sequence(5);
     const Rows whole = Pass({{0, &sequence, 0, 201}})[0];
     Rows pieced;
@@ -174,7 +175,8 @@ TEST_P(AttentionTest, LongContextMatchesReferenceAloneOrAmongManyRows) {
   const Rows many = Pass({{0, &sequence, kContext, kRows}})[0];
   EXPECT_LT(Error(many, sequence, kContext), kTolerance);
   const int first = GetParam() == Phase::kPrefill ? 64 : 62;
-  EXPECT_TRUE(SameBits(Flatten(Pass({{0, &sequence, kContext + first, 4}})[0]), Flatten(Slice(many, first, 4))));
+  EXPECT_TRUE(
+      SameBits(Flatten(Pass({{0, &sequence, kContext + first, 4}})[0]), Flatten(Slice(many, first, 4))));
 }
 
 INSTANTIATE_TEST_SUITE_P(, AttentionTest, testing::Values(Phase::kPrefill, Phase::kDecode),

@@ -86,13 +86,14 @@ TEST_P(GatedDeltaPhaseTest, MatchesReferenceAtEveryLengthAndCarriesItsStateIntoD
 }
 
 TEST_P(GatedDeltaPhaseTest, MatchesReferenceForUnevenShares) {
-  for (const HeadMap heads : {HeadMap{2, 2, 1, 0}, HeadMap{3, 2, 2, 1}, HeadMap{5, 3, 3, 2}, HeadMap{1, 1, 6, 4},
-                              HeadMap{9, 2, 8, 0}, HeadMap{3, 2, 16, 14}}) {
+  for (const HeadMap heads : {HeadMap{2, 2, 1, 0}, HeadMap{3, 2, 2, 1}, HeadMap{5, 3, 3, 2},
+                              HeadMap{1, 1, 6, 4}, HeadMap{9, 2, 8, 0}, HeadMap{3, 2, 16, 14}}) {
     Start(heads, 1);
     const Rows sequence = Sequence(20);
     Rows out = Pass(GetParam(), {{0, &sequence, 0, 18}})[0];
     Append(out, Pass(Phase::kDecode, {{0, &sequence, 18, 2}})[0]);
-    EXPECT_LT(Error(out, ReferenceGatedDelta(layer_, sequence)), tolerance()) << testing::PrintToString(heads);
+    EXPECT_LT(Error(out, ReferenceGatedDelta(layer_, sequence)), tolerance())
+        << testing::PrintToString(heads);
   }
 }
 
@@ -106,8 +107,8 @@ TEST_P(GatedDeltaPhaseTest, KnownMistakesAreFarOutsideTheTolerance) {
   Start({4, 2, 2, 0}, 1);
   const Rows sequence = Sequence(70), out = Whole(GetParam(), sequence);
   EXPECT_LT(Error(out, ReferenceGatedDelta(layer_, sequence)), tolerance());
-  for (const GdnMistake mistake :
-       {kRecallBeforeDecay, kNoBeta, kKeysBeforeQueries, kNormOverAllHeads, kEpsilonOnLength, kTiledKeyHeads}) {
+  for (const GdnMistake mistake : {kRecallBeforeDecay, kNoBeta, kKeysBeforeQueries, kNormOverAllHeads,
+                                   kEpsilonOnLength, kTiledKeyHeads}) {
     EXPECT_GT(Error(out, ReferenceGatedDelta(layer_, sequence, mistake)), 4 * kPrefillTolerance)
         << "mistake " << static_cast<int>(mistake);
   }

@@ -9,7 +9,9 @@ namespace {
 
 using Vector = std::vector<double>;
 
-double Dot(const Vector& a, const Vector& b) { return std::inner_product(a.begin(), a.end(), b.begin(), 0.0); }
+double Dot(const Vector& a, const Vector& b) {
+  return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
+}
 double Sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
 double Silu(double x) { return x * Sigmoid(x); }
 double Softplus(double x) { return x > 30 ? x : std::log1p(std::exp(x)); }
@@ -59,7 +61,8 @@ Vector DeltaRule(const GdnLayer& layer, const Rows& sequence, int token, int hea
   const auto unit = [&](int column) {
     const Vector x = Convolved(layer, sequence, token, column);
     const double squares = Dot(x, x);
-    return Scaled(x, 1 / (mistake == kEpsilonOnLength ? std::sqrt(squares) + 1e-6 : std::sqrt(squares + 1e-6)));
+    return Scaled(x,
+                  1 / (mistake == kEpsilonOnLength ? std::sqrt(squares) + 1e-6 : std::sqrt(squares + 1e-6)));
   };
   const int key_head = mistake == kTiledKeyHeads ? head % layer.heads.shared_heads
                                                  : (layer.heads.offset + head) / layer.heads.group;
@@ -114,7 +117,8 @@ Rows ReferenceAttention(const AttentionLayer& layer, const Rows& sequence, int f
         total += weight;
       }
       for (int i = 0; i < layer.head_size; ++i) {
-        const double gate = layer.gated ? Sigmoid(sequence[t][(heads.heads + head) * layer.head_size + i]) : 1;
+        const double gate =
+            layer.gated ? Sigmoid(sequence[t][(heads.heads + head) * layer.head_size + i]) : 1;
         out[t - first_row].push_back(total > 0 ? gate * sum[i] / total : 0);
       }
     }
