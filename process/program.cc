@@ -1,5 +1,6 @@
 #include "process/program.h"
 
+#include <cstdlib>
 #include <iostream>
 #include <string>
 
@@ -9,6 +10,7 @@
 #include "absl/log/log_entry.h"
 #include "absl/log/log_sink.h"
 #include "absl/log/log_sink_registry.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 
 namespace mekong::process {
@@ -21,6 +23,8 @@ class PlainLog : public absl::LogSink {
 
   void Send(const absl::LogEntry& entry) override {
     if (entry.log_severity() == absl::LogSeverity::kFatal) return;
+    // gRPC logs what it also returns, and we report that in our own words.
+    if (absl::StrContains(entry.source_filename(), "src/core/") && !std::getenv("GRPC_VERBOSITY")) return;
     std::cerr << absl::StrCat(program_, ": ", entry.text_message_with_newline());
   }
 
@@ -44,6 +48,13 @@ int Main(CLI::App& app, int argc, char** argv, absl::FunctionRef<absl::Status()>
   const absl::Status status = run();
   if (!status.ok()) std::cerr << absl::StrCat(app.get_name(), ": ", status.message(), "\n");
   return status.ok() ? 0 : 1;
+}
+
+void AddTlsFlags(CLI::App& app, const std::string& prefix, const std::string& use, TlsFiles& files) {
+  CLI::Option* certificate = app.add_option(prefix + "-cert", files.certificate, "PEM certificate " + use);
+  CLI::Option* key = app.add_option(prefix + "-key", files.key, "Its private key");
+  certificate->type_name("FILE")->needs(key);
+  key->type_name("FILE")->needs(certificate);
 }
 
 }  // namespace mekong::process

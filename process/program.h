@@ -1,8 +1,11 @@
 // What `mekong` and `mekong-worker` do alike as programs.
 #pragma once
 
+#include <string>
+
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
+#include "process/credentials.h"
 
 namespace CLI {
 class App;
@@ -13,5 +16,8 @@ namespace mekong::process {
 // Parses the flags, sends LOG to stderr and calls `run`. Returns the exit status, with an error printed as
 // one line.
 int Main(CLI::App& app, int argc, char** argv, absl::FunctionRef<absl::Status()> run);
+
+// PREFIX-cert and PREFIX-key.
+void AddTlsFlags(CLI::App& app, const std::string& prefix, const std::string& use, TlsFiles& files);
 
 }  // namespace mekong::process

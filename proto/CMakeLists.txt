@@ -22,3 +22,12 @@ endfunction()
 mekong_proto(model)
 mekong_proto(step)
 mekong_proto(inference SERVICE)
+mekong_proto(cluster SERVICE DEPS mekong_model_proto mekong_step_proto)
+
+file(GLOB_RECURSE worker_sources CONFIGURE_DEPENDS *.proto ../checkpoint/*.cc ../kernels/*.h ../kernels/*.cc
+     ../kernels/*.cu ../kernels/*.cuh ../parallel/*.cc ../worker/*.h ../worker/*.cc)
+set(build_source ${PROJECT_BINARY_DIR}/generated/proto/build.cc)
+add_custom_command(OUTPUT ${build_source} DEPENDS ${worker_sources} write_build.cmake VERBATIM
+  COMMAND ${CMAKE_COMMAND} -DVERSION=${PROJECT_VERSION} "-DSOURCES=${worker_sources}" -DOUTPUT=${build_source}
+          -P ${CMAKE_CURRENT_SOURCE_DIR}/write_build.cmake)
+mekong_library(cluster_protocol SOURCES ${build_source} DEPS mekong_cluster_proto)
