@@ -143,9 +143,9 @@ struct ScoreTokens {
   Matrix<float> scores;
 };
 
-// For each row that NeedsCutoff(), the lowest score that top-k, top-p and min-p leave; tokens that tie with
-// it stay too. Top-p keeps the fewest best tokens whose share of what top-k left reaches top_p. Other rows
-// get -infinity.
+// For each row that NeedsCutoff(), a score that parts the tokens which top-k, top-p and min-p leave from the
+// rest; those within 2^-17 of the last one left stay too. Top-p keeps the fewest best tokens whose share of
+// what top-k left reaches top_p. Other rows get -infinity.
 struct FindCutoff {
   Sampler sampler;
   Matrix<const float> scores;  // rank 0's

@@ -1,0 +1,169 @@
+// Collectives between CPU workers, on UCC over UCX.
+#include <sched.h>
+#include <ucc/api/ucc.h>
+
+#include <cstdlib>
+#include <cstring>
+#include <string_view>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "parallel/communicator.h"
+
+namespace mekong::parallel {
+namespace {
+
+absl::Status ToStatus(ucc_status_t status, std::string_view action) {
+  if (status >= UCC_OK) return absl::OkStatus();
+  return absl::UnavailableError(absl::StrCat("UCC could not ", action, ": ", ucc_status_string(status)));
+}
+
+// Settings that the user's own variables override.
+void SetTransportDefaults(bool one_host) {
+  // Not CMA, which aborts a process that reads from a dead peer.
+  setenv("UCX_TLS", one_host ? "sysv,posix,self" : "^cma,cuda", /*overwrite=*/0);
+  setenv("UCX_LOG_LEVEL", "error", 0);
+  setenv("UCC_CLS", "basic", 0);
+  setenv("UCC_CL_BASIC_TLS", "ucp", 0);
+}
+
+ucc_coll_buffer_info_t HostBytes(const void* data, int64_t bytes) {
+  return {const_cast<void*>(data), static_cast<ucc_count_t>(bytes), UCC_DT_UINT8, UCC_MEMORY_TYPE_HOST};
+}
+
+class UccCommunicator final : public Communicator {
+ public:
+  explicit UccCommunicator(Rendezvous rendezvous) : rendezvous_(std::move(rendezvous)) {}
+
+  // Closing a network endpoint waits for its peer, which may be cut off for good. So between hosts the
+  // context is left as it is; with no one driving it, it touches none of our buffers again.
+  ~UccCommunicator() override {
+    if (!rendezvous_.one_host) return;
+    status_.Update(absl::AbortedError("closed"));  // skips the barrier in UCC's teardown
+    while (team_ready_ && ucc_team_destroy(team_) == UCC_INPROGRESS) {
+    }
+    if (context_ != nullptr) ucc_context_destroy(context_);
+    if (library_ != nullptr) ucc_finalize(library_);
+  }
+
+  absl::Status Connect() {
+    SetTransportDefaults(rendezvous_.one_host);
+    ABSL_RETURN_IF_ERROR(CreateContext());
+    const ucc_team_params_t params{
+        .mask = UCC_TEAM_PARAM_FIELD_OOB | UCC_TEAM_PARAM_FIELD_EP | UCC_TEAM_PARAM_FIELD_EP_RANGE,
+        .ep = static_cast<uint64_t>(rendezvous_.rank),
+        .ep_range = UCC_COLLECTIVE_EP_RANGE_CONTIG,
+        .oob = Bootstrap()};
+    ABSL_RETURN_IF_ERROR(ToStatus(ucc_team_create_post(&context_, 1, &params, &team_), "start a team"));
+    Wait([&] { return ucc_team_create_test(team_); }, "form a team");
+    team_ready_ = status_.ok();
+    return status_;
+  }
+
+  void AllGather(void* buffer, int64_t bytes) override {
+    Run({.mask = UCC_COLL_ARGS_FIELD_FLAGS,
+         .coll_type = UCC_COLL_TYPE_ALLGATHER,
+         .dst = {HostBytes(buffer, bytes * rendezvous_.ranks)},
+         .flags = UCC_COLL_ARGS_FLAG_IN_PLACE});
+  }
+
+  void AllToAll(const void* from, void* to, int64_t bytes) override {
+    Run({.coll_type = UCC_COLL_TYPE_ALLTOALL,
+         .src = {HostBytes(from, bytes * rendezvous_.ranks)},
+         .dst = {HostBytes(to, bytes * rendezvous_.ranks)}});
+  }
+
+  absl::Status Check() override { return status_; }
+
+ private:
+  absl::Status CreateContext() {
+    ucc_lib_config_h library_config;
+    ABSL_RETURN_IF_ERROR(
+        ToStatus(ucc_lib_config_read(nullptr, nullptr, &library_config), "read its settings"));
+    const ucc_lib_params_t library_params{.mask = UCC_LIB_PARAM_FIELD_THREAD_MODE,
+                                          .thread_mode = UCC_THREAD_SINGLE};
+    const ucc_status_t started = ucc_init(&library_params, library_config, &library_);
+    ucc_lib_config_release(library_config);
+    ABSL_RETURN_IF_ERROR(ToStatus(started, "start"));
+
+    ucc_context_config_h config;
+    ABSL_RETURN_IF_ERROR(ToStatus(ucc_context_config_read(library_, nullptr, &config), "read its settings"));
+    const ucc_context_params_t params{.mask = UCC_CONTEXT_PARAM_FIELD_OOB, .oob = Bootstrap()};
+    const ucc_status_t created = ucc_context_create(library_, &params, config, &context_);
+    ucc_context_config_release(config);
+    status_.Update(ToStatus(created, "reach the other ranks"));
+    return status_;
+  }
+
+  // UCC's out-of-band all-gather, which is done by the time it returns.
+  ucc_oob_coll_t Bootstrap() {
+    const auto gather = [](void* from, void* to, size_t bytes, void* self, void** request) {
+      *request = self;
+      return static_cast<UccCommunicator*>(self)->Exchange(from, to, bytes) ? UCC_OK : UCC_ERR_NO_MESSAGE;
+    };
+    const auto done = [](void*) { return UCC_OK; };
+    return {gather,
+            done,
+            done,
+            this,
+            static_cast<uint32_t>(rendezvous_.ranks),
+            static_cast<uint32_t>(rendezvous_.rank)};
+  }
+
+  bool Exchange(const void* from, void* to, size_t bytes) {
+    if (!status_.ok()) return false;
+    const auto parts = rendezvous_.exchange(std::string(static_cast<const char*>(from), bytes));
+    status_.Update(parts.status());
+    for (int rank = 0; status_.ok() && rank < rendezvous_.ranks; ++rank) {
+      if ((*parts)[rank].size() == bytes) {
+        std::memcpy(static_cast<char*>(to) + rank * bytes, (*parts)[rank].data(), bytes);
+      } else {
+        status_ = absl::FailedPreconditionError(absl::StrCat("rank ", rank, " has other UCC settings"));
+      }
+    }
+    return status_.ok();
+  }
+
+  void Run(ucc_coll_args_t args) {
+    if (!status_.ok()) return;
+    ucc_coll_req_h request;
+    status_ = ToStatus(ucc_collective_init(&args, &request, team_), "prepare a collective");
+    if (!status_.ok()) return;
+    status_ = ToStatus(ucc_collective_post(request), "start a collective");
+    Wait([&] { return ucc_collective_test(request); }, "finish a collective");
+    if (status_.ok()) ucc_collective_finalize(request);  // an unfinished one goes with the context
+  }
+
+  template <class Test>
+  void Wait(Test test, std::string_view action) {
+    constexpr int kPollsPerYield = 32;
+    for (int polls = 1; status_.ok(); ++polls) {
+      if (const ucc_status_t status = test(); status != UCC_INPROGRESS) {
+        status_.Update(ToStatus(status, action));
+        return;
+      }
+      ucc_context_progress(context_);
+      if (polls % kPollsPerYield != 0) continue;
+      if (rendezvous_.abandoned()) status_ = absl::AbortedError("the group of workers was abandoned");
+      sched_yield();  // the peer may need this very core
+    }
+  }
+
+  Rendezvous rendezvous_;
+  absl::Status status_;
+  ucc_lib_h library_ = nullptr;
+  ucc_context_h context_ = nullptr;
+  ucc_team_h team_ = nullptr;
+  bool team_ready_ = false;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Communicator>> ConnectUcc(Rendezvous rendezvous) {
+  auto communicator = std::make_unique<UccCommunicator>(std::move(rendezvous));
+  ABSL_RETURN_IF_ERROR(communicator->Connect());
+  return communicator;
+}
+
+}  // namespace mekong::parallel

@@ -1,0 +1,60 @@
+// Linear layers whose type says how the ranks divide them.
+#pragma once
+
+#include <initializer_list>
+#include <vector>
+
+#include "worker/pass.h"
+#include "worker/weight_loader.h"
+
+namespace mekong::worker {
+
+// Split by outputs: each rank computes its own from the whole input, and nothing is exchanged.
+class ColumnParallelLinear {
+ public:
+  ColumnParallelLinear(WeightLoader& loader, std::initializer_list<checkpoint::Parameter> parameters,
+                       int layer)
+      : weights_(loader.Stacked(parameters, layer)) {
+    for (const kernels::Weight& weight : weights_) outputs_ += weight.shape.outputs();
+  }
+
+  int outputs() const { return outputs_; }
+
+  Activations operator()(const Pass& pass, Activations in) const {
+    const Activations out = pass.Projected(outputs_);
+    int column = 0;
+    for (const kernels::Weight& weight : weights_) {
+      pass.Multiply(in, weight, out.Columns(column, weight.shape.outputs()));
+      column += weight.shape.outputs();
+    }
+    return out;
+  }
+
+ private:
+  std::vector<kernels::Weight> weights_;  // more than one only if their formats differ
+  int outputs_ = 0;
+};
+
+// Attention's projections as one product, split by query head. A rank has its queries, their gates, and each
+// KV head that they read, so a KV head is repeated on the ranks that share it.
+class QKVParallelLinear : public ColumnParallelLinear {
+ public:
+  QKVParallelLinear(WeightLoader& loader, int layer)
+      : ColumnParallelLinear(loader, {checkpoint::Parameter::kQkv}, layer) {}
+};
+
+// Split by inputs: each rank's product is its share of an update to the residual stream.
+class RowParallelLinear {
+ public:
+  RowParallelLinear(WeightLoader& loader, checkpoint::Parameter parameter, int layer)
+      : weight_(loader.Matrix(parameter, layer)) {}
+
+  int inputs() const { return weight_.shape.columns; }
+
+  void operator()(const Pass& pass, Activations in) const { pass.Multiply(in, weight_, pass.stream.Share()); }
+
+ private:
+  kernels::Weight weight_;
+};
+
+}  // namespace mekong::worker

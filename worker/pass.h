@@ -1,0 +1,40 @@
+// What the layers share during one forward pass.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/device.h"
+#include "worker/residual_stream.h"
+
+namespace mekong::worker {
+
+// Memory that every layer reuses, for as many rows and columns as any needs.
+struct Workspace {
+  kernels::Bf16* projected;
+  kernels::Bf16* mixed;
+  kernels::Matrix<float> router;
+};
+
+struct Pass {
+  kernels::Device& device;
+  ResidualStream& stream;
+  Workspace workspace;
+  kernels::Batch batch;
+  kernels::Cache cache;
+  const int32_t* tokens;                  // [rows]
+  kernels::Matrix<const float> rotation;  // [rows, ...]
+
+  // A block's first intermediate result, and its second.
+  Activations Projected(int columns) const { return View(workspace.projected, columns); }
+  Activations Mixed(int columns) const { return View(workspace.mixed, columns); }
+
+  void Multiply(Activations in, const kernels::Weight& weight, Activations out) const {
+    device.Run(kernels::Linear{batch.phase, in, weight, out});
+  }
+
+  Activations View(kernels::Bf16* data, int columns) const {
+    return {data, batch.rows, columns, kernels::RoundUp(columns, 64)};
+  }
+};
+
+}  // namespace mekong::worker
