@@ -4,17 +4,17 @@
 environments=$(realpath -m "$root/.env")
 
 fetch_micromamba() {
-  local version=MICROMAMBA_VERSION platform checksum
+  local version=2.9.0-0 platform checksum
   case $(uname -m) in
-    x86_64) platform=linux-64 checksum=MICROMAMBA_X86 ;;
-    aarch64) platform=linux-aarch64 checksum=MICROMAMBA_ARM ;;
+    x86_64) platform=linux-64 checksum=366cd9cd8be14df1ab8ed50352a82111082a36686b2d389fdb79a92c3fafb3e3 ;;
+    aarch64) platform=linux-aarch64 checksum=9f93b974adcb4d166996af969b6cd371287d1a3e52733704727884d9b74cb7a7 ;;
     *) echo "run: Mekong needs Linux on x86-64 or AArch64" >&2 && exit 1 ;;
   esac
-  local archive=$environments/micromamba.tar.bz2
-  curl --fail --location --create-dirs --output "$archive" \
-    "https://github.com/mamba-org/micromamba-releases/releases/download/$version/micromamba-$platform.tar.bz2"
-  sha256sum --check --quiet <<<"$checksum  $archive"
-  tar -xjf "$archive" -C "$environments" bin/micromamba
+  local download=$environments/micromamba.download
+  curl --fail --location --create-dirs --output "$download" \
+    "https://github.com/mamba-org/micromamba-releases/releases/download/$version/micromamba-$platform"
+  sha256sum --check --quiet <<<"$checksum  $download"
+  install -D "$download" "$environments/bin/micromamba"
 }
 
 # use_environment NAME FILE: installs FILE unless .env/NAME already holds it, and puts it on PATH.
