@@ -1,6 +1,20 @@
 mekong_library(kernels_cpu
   SOURCES
+    add_norm.cc
+    attention.cc
     context.cc
+    device.cc
+    embed.cc
+    experts.cc
+    gated_delta.cc
+    host.cc
+    packed_weight.cc
+    panel.cc
+    products.cc
     sampling.cc
     thread_pool.cc
   DEPS hwy::hwy)
+
+# That leaves SSE2, AVX2, AVX-512 and AVX-512 with bf16 on x86, and NEON with and without bf16 on Arm.
+target_compile_definitions(mekong_kernels_cpu PUBLIC
+  "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_AVX3_DL|HWY_AVX3_SPR|HWY_AVX10_2|HWY_NEON|HWY_ALL_SVE)")

@@ -1,0 +1,120 @@
+#include "kernels/cpu/device.h"
+
+#include <sched.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <chrono>
+#include <cstring>
+#include <thread>
+#include <variant>
+
+#include "absl/strings/str_format.h"
+#include "hwy/targets.h"
+#include "kernels/cpu/context.h"
+#include "kernels/cpu/host.h"
+#include "kernels/cpu/packed_weight.h"
+#include "kernels/cpu/run.h"
+
+namespace mekong::kernels::cpu {
+namespace {
+
+constexpr int64_t kHugePageBytes = 2 << 20;
+
+template <class T>
+void RunOp(const T& op, Context& context) {
+  Run(op, context);
+}
+
+template <ItemOp T>
+void RunOp(const T& op, Context& context) {
+  constexpr int64_t kItemsPerTask = 1024;
+  const int64_t items = op.items();
+  context.ParallelFor(DivideUp(items, kItemsPerTask), [&](int64_t task, Scratch&) {
+    const int64_t first = task * kItemsPerTask, end = std::min(first + kItemsPerTask, items);
+    for (int64_t item = first; item < end; ++item) op(item);
+  });
+}
+
+class PassedFence : public Fence {
+ public:
+  absl::StatusOr<bool> Reached() override { return true; }
+  float SecondsSince(const Fence& earlier) override {
+    return std::chrono::duration<float>(time_ - static_cast<const PassedFence&>(earlier).time_).count();
+  }
+
+ private:
+  std::chrono::steady_clock::time_point time_ = std::chrono::steady_clock::now();
+};
+
+class CpuDevice : public Device {
+ public:
+  explicit CpuDevice(int threads) : context_(threads) {}
+
+  std::string Name() const override {
+    return absl::StrFormat("CPU (%s, %d thread%s)",
+                           hwy::TargetName(hwy::SupportedAndGeneratedTargets().front()), context_.threads(),
+                           context_.threads() == 1 ? "" : "s");
+  }
+  int64_t FreeBytes() const override { return AvailableMemory(); }
+  // Redoing an update costs a core more than writing the matrix back does.
+  int StateLag() const override { return 0; }
+  void* NativeStream() const override { return nullptr; }
+
+  absl::StatusOr<Buffer> Allocate(int64_t bytes, Placement) override {
+    const int64_t alignment = bytes >= kHugePageBytes ? kHugePageBytes : 1, mapped = bytes + alignment;
+    void* start =
+        mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (start == MAP_FAILED) {
+      return absl::ResourceExhaustedError(
+          absl::StrFormat("Cannot allocate %.2f GiB of memory: %s.", bytes / 0x1p30, std::strerror(errno)));
+    }
+    // Large tables are touched here and there, and each touch would commit a huge page.
+    madvise(start, mapped, MADV_NOHUGEPAGE);
+    const auto address = reinterpret_cast<uintptr_t>(start);
+    return Buffer(static_cast<std::byte*>(start) + (RoundUp(address, alignment) - address),
+                  [start, mapped](std::byte*) { munmap(start, mapped); });
+  }
+  void Copy(void* to, const void* from, int64_t bytes) override {
+    if (bytes > 0) std::memmove(to, from, bytes);
+  }
+
+  int64_t WeightBytes(const WeightShape& shape) const override { return PackedBytes(shape); }
+  void Pack(const Weight& weight, const WeightRows& rows) override {
+    // Weights are filled from end to end, so huge pages waste nothing.
+    const auto address = reinterpret_cast<uintptr_t>(weight.data);
+    const int64_t skipped = RoundUp(address, kHugePageBytes) - address;
+    const int64_t whole = (PackedBytes(weight.shape) - skipped) / kHugePageBytes * kHugePageBytes;
+    if (whole > 0) madvise(weight.data + skipped, whole, MADV_HUGEPAGE);
+    PackRows(weight, rows);
+  }
+
+  // Scratch memory grows as ops ask for it.
+  absl::Status ReserveScratch(absl::FunctionRef<void()>) override { return absl::OkStatus(); }
+  void Run(const Op& op) override {
+    context_.shared().Reset();
+    std::visit([&](const auto& chosen) { RunOp(chosen, context_); }, op);
+  }
+
+  void RunRecorded(uint64_t, absl::FunctionRef<void()> work) override { work(); }
+  void ForgetRecords() override {}
+  std::unique_ptr<Fence> Mark() override { return std::make_unique<PassedFence>(); }
+
+ private:
+  Context context_;
+};
+
+}  // namespace
+
+int UsableCores() {
+  cpu_set_t allowed;
+  const int cores = sched_getaffinity(0, sizeof(allowed), &allowed) == 0
+                        ? CPU_COUNT(&allowed)
+                        : std::thread::hardware_concurrency();
+  return std::max(std::min<double>(cores, CoreQuota()), 1.0);
+}
+
+std::unique_ptr<Device> MakeDevice(int threads) { return std::make_unique<CpuDevice>(std::max(threads, 1)); }
+
+}  // namespace mekong::kernels::cpu

@@ -1,0 +1,356 @@
+// A head's matrix is stored in strips of values, [strip, key, value]. Strips are independent of each other,
+// and one fits the first-level cache. All arithmetic is fp32.
+#include "kernels/gated_delta.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <span>
+
+#include "kernels/cpu/run.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/gated_delta.cc"
+#include "hwy/foreach_target.h"
+// After foreach_target.h.
+#include "kernels/cpu/vectors-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace mekong::kernels::cpu::HWY_NAMESPACE {
+namespace {
+
+constexpr int kSize = kGdnHeadSize;
+constexpr int kStripVectors = HWY_REGISTERS / 8;
+constexpr int kStripWidth = kStripVectors * kLanes;
+// The matrix form's products with the state cost the same for any chunk, and the rest grows with the chunk.
+constexpr int kChunk = 16;
+constexpr int kTileRows = 4;
+static_assert(kPageTokens % kChunk == 0 && kChunk % kTileRows == 0);
+
+#define FOR_VECTORS(i) HWY_UNROLL(4) for (int i = 0; i < kStripVectors; ++i)
+#define FOR_TILE_ROWS(i) HWY_UNROLL(4) for (int i = 0; i < kTileRows; ++i)
+
+using StripRow = Floats[kStripVectors];
+
+// Up to kChunk tokens, after the convolution and the norms.
+struct alignas(64) Tokens {
+  float q[kChunk][kSize], k[kChunk][kSize], v[kChunk][kSize];
+  float o[kChunk][kSize];
+  float beta[kChunk], decay[kChunk];
+  int count;
+};
+
+// One value head of one segment: where its inputs, outputs and state are.
+class Head {
+ public:
+  Head(const GatedDelta& op, const Segment& segment, int head)
+      : op_(op),
+        segment_(segment),
+        head_(head),
+        ring_(op.cache.GdnRing(pages(), cache_head())),
+        columns_{op.heads.SharedHead(head) * kSize,
+                 (op.heads.shared_heads + op.heads.SharedHead(head)) * kSize,
+                 (2 * op.heads.shared_heads + head) * kSize},
+        channels_((2 * op.heads.shared_heads + op.heads.heads) * kSize),
+        b_column_(channels_ + op.heads.heads * kSize + head) {}
+
+  const int32_t* pages() const { return op_.cache.state_pages[segment_.slot]; }
+  float* Matrix(const int32_t* pages) const { return op_.cache.GdnMatrix(pages, cache_head()); }
+
+  void Read(int first, int count, Tokens& tokens) const {
+    Input window[kConvTaps - 1 + kChunk];
+    for (int i = 0; i < kConvTaps - 1 + count; ++i) window[i] = At(first - (kConvTaps - 1) + i);
+    Convolve(window, count, 0, tokens.q);
+    Convolve(window, count, 1, tokens.k);
+    Convolve(window, count, 2, tokens.v);
+
+    const float rate = std::exp(op_.a_log[head_]);
+    for (int i = 0; i < count; ++i) {
+      const auto inverse_length = [](const float* x)
+                                      HWY_ATTR { return 1 / std::sqrt(Dot(x, x, kSize) + 1e-6f); };
+      Scale(tokens.q[i], kSize, inverse_length(tokens.q[i]) / std::sqrt(float{kSize}), tokens.q[i]);
+      Scale(tokens.k[i], kSize, inverse_length(tokens.k[i]), tokens.k[i]);
+      const Input& input = window[kConvTaps - 1 + i];
+      const float a = ToFloat(input.a) + op_.dt_bias[head_];
+      tokens.decay[i] = std::exp(-rate * (a > 20 ? a : std::log1p(std::exp(a))));
+      tokens.beta[i] = 1 / (1 + std::exp(-ToFloat(input.b)));
+    }
+    tokens.count = count;
+  }
+
+  // Skips the tokens that were only redone from the ring.
+  void Write(int first, Tokens& tokens) const {
+    for (int i = std::max(segment_.position - first, 0); i < tokens.count; ++i) {
+      const int row = Row(first + i);
+      const Bf16* z = op_.in[row] + channels_ + head_ * kSize;
+      Bf16* out = op_.out[row] + head_ * kSize;
+      float* o = tokens.o[i];
+      RmsNorm(o, kSize, op_.norm, op_.epsilon, o);
+      for (int d = 0; d < kSize; d += kLanes) Put(Get(o + d) * Silu(Get(z + d)), out + d);
+    }
+  }
+
+  // Rows lie too far apart for the processor to foresee.
+  void Prefetch(int position) const {
+    if (position >= segment_.position + segment_.rows) return;
+    const Bf16* row = op_.in[Row(position)];
+    for (const int column : {columns_[0], columns_[1], columns_[2], channels_ + head_ * kSize}) {
+      for (int d = 0; d < kSize; d += 32) __builtin_prefetch(row + column + d, 0, 2);
+    }
+    __builtin_prefetch(row + b_column_, 0, 2);
+    for (int d = 0; d < kSize; d += 32) __builtin_prefetch(op_.out[Row(position)] + head_ * kSize + d, 1, 2);
+  }
+
+  // Copies the rows that a state before `position` needs, up to `end`, into its ring.
+  void KeepInputs(const int32_t* pages, int position, int end) const {
+    GdnInput* ring = op_.cache.GdnRing(pages, cache_head());
+    for (int i = std::max(position - (kConvTaps - 1), segment_.position); i < end; ++i) {
+      const Input input = At(i);
+      GdnInput& kept = ring[i % kRingTokens];
+      std::copy_n(input.qkv[0], kSize, kept.q);
+      std::copy_n(input.qkv[1], kSize, kept.k);
+      std::copy_n(input.qkv[2], kSize, kept.v);
+      kept.b = input.b;
+      kept.a = input.a;
+    }
+  }
+
+ private:
+  struct Input {
+    const Bf16* qkv[3];
+    Bf16 b, a;
+  };
+
+  int cache_head() const { return op_.layer * op_.heads.heads + head_; }
+  int Row(int position) const { return segment_.first_row + position - segment_.position; }
+
+  Input At(int position) const {
+    if (position < segment_.position) {
+      static constexpr GdnInput kZeros = {};
+      const GdnInput& kept = position < 0 ? kZeros : ring_[position % kRingTokens];
+      return {{kept.q, kept.k, kept.v}, kept.b, kept.a};
+    }
+    const Bf16* row = op_.in[Row(position)];
+    return {{row + columns_[0], row + columns_[1], row + columns_[2]},
+            row[b_column_],
+            row[b_column_ + op_.heads.heads]};
+  }
+
+  void Convolve(const Input* window, int count, int part, float (*to)[kSize]) const {
+    static_assert(kConvTaps == 4);
+    for (int d = 0; d < kSize; d += kLanes) {
+      const float* taps = op_.conv + columns_[part] + d;
+      const Floats w0 = Get(taps), w1 = Get(taps + channels_), w2 = Get(taps + 2 * channels_),
+                   w3 = Get(taps + 3 * channels_);
+      Floats x0 = Get(window[0].qkv[part] + d), x1 = Get(window[1].qkv[part] + d),
+             x2 = Get(window[2].qkv[part] + d);
+      for (int i = 0; i < count; ++i) {
+        const Floats x3 = Get(window[i + 3].qkv[part] + d);
+        Put(Silu(hn::MulAdd(w3, x3, hn::MulAdd(w2, x2, hn::MulAdd(w1, x1, w0 * x0)))), to[i] + d);
+        x0 = x1;
+        x1 = x2;
+        x2 = x3;
+      }
+    }
+  }
+
+  const GatedDelta& op_;
+  const Segment& segment_;
+  int head_;
+  const GdnInput* ring_;
+  int columns_[3];  // of q, k and v
+  int channels_;    // of the convolution
+  int b_column_;
+};
+
+HWY_INLINE void AddScaled(float factor, const float* row, StripRow& sum) {
+  FOR_VECTORS(i) sum[i] = hn::MulAdd(Splat(factor), Get(row + i * kLanes), sum[i]);
+}
+
+HWY_INLINE void GetScaled(float factor, const float* row, StripRow& to) {
+  FOR_VECTORS(i) to[i] = Splat(factor) * Get(row + i * kLanes);
+}
+
+HWY_INLINE void PutRow(const StripRow& row, float* to) { FOR_VECTORS(i) Put(row[i], to + i * kLanes); }
+
+// Runs the recurrence over one strip. The updates of the first `kept` tokens are made in place; later ones
+// leave `strip` alone and go to `spare`. `kept` is negative if earlier tokens have gone there already.
+void Recur(Tokens& tokens, int column, int kept, float* strip, float* spare) {
+  const float* from = kept < 0 ? spare : strip;
+  StripRow recalled;
+  FOR_VECTORS(i) recalled[i] = Splat(0);
+  for (int key = 0; key < kSize; ++key) AddScaled(tokens.k[0][key], from + key * kStripWidth, recalled);
+
+  for (int t = 0; t < tokens.count; ++t) {
+    float* to = t < kept ? strip : spare;
+    const Floats decay = Splat(tokens.decay[t]);
+    const float* next_key = tokens.k[std::min(t + 1, tokens.count - 1)];
+    StripRow delta, out;
+    FOR_VECTORS(i) {
+      delta[i] =
+          Splat(tokens.beta[t]) * hn::NegMulAdd(decay, recalled[i], Get(tokens.v[t] + column + i * kLanes));
+      recalled[i] = out[i] = Splat(0);
+    }
+    for (int key = 0; key < kSize; ++key) {
+      const Floats k = Splat(tokens.k[t][key]), q = Splat(tokens.q[t][key]), next = Splat(next_key[key]);
+      FOR_VECTORS(i) {
+        const int index = key * kStripWidth + i * kLanes;
+        if (i * kLanes % 16 == 0) __builtin_prefetch(strip + kSize * kStripWidth + index, 0, 2);
+        const Floats value = hn::MulAdd(k, delta[i], decay * Get(from + index));
+        Put(value, to + index);
+        out[i] = hn::MulAdd(q, value, out[i]);
+        recalled[i] = hn::MulAdd(next, value, recalled[i]);
+      }
+    }
+    PutRow(out, tokens.o[t] + column);
+    from = to;
+  }
+}
+
+// How the tokens of a chunk meet. With D(i, j) the decay after token j up to and including i:
+struct Mixing {
+  float keys[kChunk][kChunk];     // -beta_i D(i, j) k_i.k_j, for j < i
+  float queries[kChunk][kChunk];  // D(i, j) q_i.k_j, for j <= i
+  float since_start[kChunk];      // D(i, -1)
+  float until_end[kChunk];        // D(last, j)
+};
+
+void Mix(const Tokens& tokens, Mixing& mixing) {
+  // Denormal numbers are slow, and these would not show in any sum.
+  const auto decayed = [](float factor, float decay) { return factor * decay < 1e-20f ? 0 : factor * decay; };
+  float* decays = mixing.until_end;
+  for (int i = 0; i < tokens.count; ++i) {
+    mixing.since_start[i] = decayed(i == 0 ? 1 : mixing.since_start[i - 1], tokens.decay[i]);
+    for (int j = 0; j <= i; ++j) {
+      decays[j] = j == i ? 1 : decayed(decays[j], tokens.decay[i]);
+      Floats with_key = Splat(0), with_query = Splat(0);
+      HWY_UNROLL(8) for (int d = 0; d < kSize; d += kLanes) {
+        with_key = hn::MulAdd(Get(tokens.k[i] + d), Get(tokens.k[j] + d), with_key);
+        with_query = hn::MulAdd(Get(tokens.q[i] + d), Get(tokens.k[j] + d), with_query);
+      }
+      mixing.keys[i][j] = -tokens.beta[i] * decays[j] * hn::ReduceSum(kF32, with_key);
+      mixing.queries[i][j] = decays[j] * hn::ReduceSum(kF32, with_query);
+    }
+  }
+}
+
+// to[i] = strip^T from[i], for whole tiles of tokens.
+void Recall(const float (*from)[kSize], int count, const float* strip, float (*to)[kStripWidth]) {
+  for (int first = 0; first < count; first += kTileRows) {
+    StripRow sums[kTileRows];
+    FOR_TILE_ROWS(t) { FOR_VECTORS(i) sums[t][i] = Splat(0); }
+    for (int key = 0; key < kSize; ++key) {
+      FOR_TILE_ROWS(t) AddScaled(from[first + t][key], strip + key * kStripWidth, sums[t]);
+    }
+    FOR_TILE_ROWS(t) PutRow(sums[t], to[first + t]);
+  }
+}
+
+// Takes a chunk through one strip in matrix form, so that the strip is written once.
+void Advance(Tokens& tokens, const Mixing& mixing, int column, float* strip) {
+  alignas(64) float deltas[kChunk][kStripWidth], answers[kChunk][kStripWidth];
+  Recall(tokens.k, tokens.count, strip, deltas);
+  Recall(tokens.q, tokens.count, strip, answers);
+
+  // Forward substitution gives each token's delta from those before it.
+  for (int t = 0; t < tokens.count; ++t) {
+    StripRow delta, out;
+    GetScaled(tokens.beta[t], tokens.v[t] + column, delta);
+    AddScaled(-tokens.beta[t] * mixing.since_start[t], deltas[t], delta);
+    GetScaled(mixing.since_start[t], answers[t], out);
+    for (int j = 0; j < t; ++j) {
+      AddScaled(mixing.keys[t][j], deltas[j], delta);
+      AddScaled(mixing.queries[t][j], deltas[j], out);
+    }
+    PutRow(delta, deltas[t]);
+    AddScaled(mixing.queries[t][t], deltas[t], out);
+    PutRow(out, tokens.o[t] + column);
+  }
+
+  for (int t = 0; t < tokens.count; ++t) Scale(deltas[t], kStripWidth, mixing.until_end[t], deltas[t]);
+  const float decay = mixing.since_start[tokens.count - 1];
+  for (int first = 0; first < kSize; first += kTileRows) {
+    StripRow sums[kTileRows];
+    FOR_TILE_ROWS(key) GetScaled(decay, strip + (first + key) * kStripWidth, sums[key]);
+    for (int t = 0; t < tokens.count; ++t) {
+      FOR_TILE_ROWS(key) AddScaled(tokens.k[t][first + key], deltas[t], sums[key]);
+    }
+    FOR_TILE_ROWS(key) PutRow(sums[key], strip + (first + key) * kStripWidth);
+  }
+}
+
+void Prefill(const Head& head, const Batch& batch, int index, float* matrix, Scratch& scratch) {
+  const Segment& segment = batch.segments[index];
+  const int end = segment.position + segment.rows;
+  Tokens& tokens = *scratch.Take<Tokens>(1);
+  // Whole tiles are multiplied, and unset numbers could be denormal.
+  if (segment.rows < kChunk) tokens = {};
+  for (int first = segment.position; first < end; first += kChunk) {
+    head.Read(first, std::min(kChunk, end - first), tokens);
+    Mixing mixing;
+    Mix(tokens, mixing);
+    for (int column = 0; column < kSize; column += kStripWidth) {
+      for (int i = column * kChunk / kSize; i < (column + kStripWidth) * kChunk / kSize; ++i)
+        head.Prefetch(first + kChunk + i);
+      Advance(tokens, mixing, column, matrix + column * kSize);
+    }
+    head.Write(first, tokens);
+
+    for (const Snapshot& snapshot : std::span(batch.snapshots, batch.snapshot_count)) {
+      if (snapshot.segment != index || snapshot.position != first + tokens.count) continue;
+      std::memcpy(head.Matrix(snapshot.pages), matrix, kStateBlockBytes);
+      head.KeepInputs(snapshot.pages, snapshot.position, snapshot.position);
+    }
+  }
+}
+
+void Decode(const Head& head, const Segment& segment, float* matrix, Scratch& scratch) {
+  const int end = segment.position + segment.rows;
+  Tokens& tokens = *scratch.Take<Tokens>(1);
+  float* spare = scratch.Take<float>(kSize * kSize);
+  for (int first = segment.state_position; first < end; first += kChunk) {
+    head.Read(first, std::min(kChunk, end - first), tokens);
+    for (int column = 0; column < kSize; column += kStripWidth) {
+      Recur(tokens, column, segment.commit_position - first, matrix + column * kSize, spare + column * kSize);
+    }
+    head.Write(first, tokens);
+  }
+}
+
+void RunHead(const GatedDelta& op, int index, int head_index, Scratch& scratch) {
+  const Segment& segment = op.batch.segments[index];
+  const Head head(op, segment, head_index);
+  float* matrix = head.Matrix(head.pages());
+  if (segment.state_position == 0) {
+    if (segment.commit_position == 0) matrix = scratch.Take<float>(kSize * kSize);
+    std::memset(matrix, 0, kStateBlockBytes);
+  }
+  if (op.batch.phase == Phase::kPrefill) {
+    Prefill(head, op.batch, index, matrix, scratch);
+  } else {
+    Decode(head, segment, matrix, scratch);
+  }
+  head.KeepInputs(head.pages(), segment.commit_position, segment.position + segment.rows);
+}
+
+#undef FOR_VECTORS
+#undef FOR_TILE_ROWS
+
+}  // namespace
+}  // namespace mekong::kernels::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace mekong::kernels::cpu {
+
+HWY_EXPORT(RunHead);
+
+void Run(const GatedDelta& op, Context& context) {
+  const int heads = op.heads.heads;
+  context.ParallelFor(int64_t{op.batch.sequences} * heads, [&](int task, Scratch& scratch) {
+    HWY_DYNAMIC_DISPATCH(RunHead)(op, task / heads, task % heads, scratch);
+  });
+}
+
+}  // namespace mekong::kernels::cpu
+#endif

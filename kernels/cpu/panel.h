@@ -1,0 +1,55 @@
+// The one bf16 multiplication, under every weight and both halves of attention.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/types.h"
+
+namespace mekong::kernels::cpu {
+
+// A panel is the right-hand side of a product with 64 outputs, stored as [depth / 2, output, depth % 2]. One
+// load then feeds a dot-product instruction, and a whole panel is read from first byte to last.
+inline constexpr int kPanelWidth = 64;
+
+constexpr int64_t PanelIndex(int64_t depth, int output) {
+  return depth / 2 * 2 * kPanelWidth + output * 2 + depth % 2;
+}
+
+// FP8 codes are stored as [depth / 4, output, depth % 2, depth / 2 % 2], so that the low and the high bytes
+// of their 16-bit words each widen into one line of a panel.
+constexpr int64_t CodeIndex(int64_t depth, int output) {
+  return PanelIndex(depth / 4 * 2 + depth % 2, output) * 2 + depth / 2 % 2;
+}
+
+// Memory that is needed next, to be fetched at an even pace while the present work goes on.
+struct Upcoming {
+  const void* data = nullptr;
+  int64_t bytes = 0;
+
+  // The share of work items `first` to `first + count`, of `total`.
+  Upcoming Part(int first, int count, int total) const {
+    return {static_cast<const std::byte*>(data) + bytes * first / total, bytes * count / total};
+  }
+};
+
+// sums = in * panel. Each sum is one chain in order of depth, so its bits depend neither on the other rows
+// nor on where the depth is cut between products that accumulate.
+struct PanelProduct {
+  Matrix<const Bf16> in;  // [rows, depth]; the depth is even
+  const Bf16* panel;
+  Matrix<float> sums;  // [rows, kPanelWidth]
+  bool accumulate = false;
+  const float* scales = nullptr;  // if set, [kPanelWidth] factors of this product alone
+  Upcoming upcoming;
+};
+
+// Products are fastest with a multiple of this many rows.
+inline constexpr int kTileRows = 6;
+
+void MultiplyPanel(const PanelProduct& product);
+
+// Turns `depth` E4M3 codes of each output into a panel, exactly. The depth is a multiple of 4.
+void WidenPanel(const uint8_t* codes, int depth, Bf16* panel, Upcoming upcoming);
+
+}  // namespace mekong::kernels::cpu

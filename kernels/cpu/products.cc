@@ -1,0 +1,141 @@
+#include "kernels/cpu/products.h"
+
+#include <algorithm>
+
+#include "kernels/cpu/packed_weight.h"
+#include "kernels/cpu/panel.h"
+#include "kernels/cpu/run.h"
+#include "kernels/linear.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/products.cc"
+#include "hwy/foreach_target.h"
+// After foreach_target.h.
+#include "kernels/cpu/vectors-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace mekong::kernels::cpu::HWY_NAMESPACE {
+namespace {
+
+// Rows whose results are stored together, while the next ones' products hide the cache misses.
+constexpr int kRowsPerGroup = 4 * kTileRows;
+
+// A panel is taken in slices of so many columns: each is multiplied by all rows while the next is fetched.
+int SliceColumns(WeightFormat format, int rows) {
+  if (format == WeightFormat::kFp8) return kScaleBlock;
+  return rows <= kRowsPerGroup ? 128 : 1024;
+}
+
+template <class Out>
+void Finish(Matrix<const float> sums, bool swiglu, Matrix<Out> out) {
+  for (int row = 0; row < out.rows; ++row) {
+    for (int column = 0; column < out.columns; column += kLanes) {
+      Floats values = Get(sums[row] + column);
+      if (swiglu) values = Silu(values) * Get(sums[row] + kPanelWidth / 2 + column);
+      if (column + kLanes <= out.columns) {
+        Put(values, out[row] + column);
+      } else {
+        Out last[kLanes];
+        Put(values, last);
+        std::copy_n(last, out.columns - column, out[row] + column);
+      }
+    }
+  }
+}
+
+void Finish(const Product& product, int panel, int first_row, Matrix<const float> sums) {
+  const int width = OutputsPerPanel(product.weight.shape), first = panel * width;
+  std::visit(
+      [&](auto out) HWY_ATTR {
+        Finish(sums, product.weight.shape.swiglu,
+               out.Rows(first_row, sums.rows).Columns(first, std::min(width, out.columns - first)));
+      },
+      product.out);
+}
+
+void MultiplyBlock(const Product& product, int panel, int first_row, int rows, Scratch& scratch) {
+  const WeightShape& shape = product.weight.shape;
+  const Matrix<float> sums = scratch.Take<float>(rows, kPanelWidth);
+  if (shape.columns == 0) {
+    std::fill_n(sums.data, rows * kPanelWidth, 0.0f);
+    return Finish(product, panel, first_row, sums);
+  }
+
+  Bf16* widened = scratch.Take<Bf16>(kScaleBlock * kPanelWidth);
+  const int slice_columns = SliceColumns(shape.format, rows);
+  const std::byte* slice = PanelOf(product.weight, product.matrix, panel);
+  for (int column = 0; column < shape.columns; column += slice_columns) {
+    const int columns = std::min(slice_columns, shape.columns - column);
+    const int64_t bytes = PanelBytes(shape.format, columns);
+    Upcoming next = {slice + bytes, bytes};
+    PanelProduct step = {.panel = reinterpret_cast<const Bf16*>(slice), .accumulate = column > 0};
+    if (shape.format == WeightFormat::kFp8) {
+      // Widening takes about as long as multiplying by two rows.
+      const auto* block = reinterpret_cast<const Fp8Block*>(slice);
+      WidenPanel(block->codes, columns, widened, next.Part(0, 2, rows + 2));
+      next = next.Part(2, rows, rows + 2);
+      step.panel = widened;
+      step.scales = block->scales;
+    }
+    for (int row = 0; row < rows; row += kRowsPerGroup) {
+      const int count = std::min(kRowsPerGroup, rows - row);
+      step.in = product.in.Rows(first_row + row, count).Columns(column, columns);
+      step.sums = sums.Rows(row, count);
+      step.upcoming = next.Part(row, count, rows);
+      MultiplyPanel(step);
+      if (column + columns == shape.columns) Finish(product, panel, first_row + row, step.sums);
+    }
+    slice += bytes;
+  }
+}
+
+}  // namespace
+}  // namespace mekong::kernels::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace mekong::kernels::cpu {
+namespace {
+
+HWY_EXPORT(MultiplyBlock);
+
+// A thread keeps a block of rows in its caches, and streams panel after panel past it.
+constexpr int kMaxBlockRows = 256;
+
+// A product's tasks, block by block and within that panel by panel.
+struct Tasks {
+  int64_t end;  // counted over all products
+  int rows;
+  int blocks;
+  int panels;
+};
+
+}  // namespace
+
+void Multiply(std::span<const Product> products, Context& context) {
+  const std::span<Tasks> all(context.shared().Take<Tasks>(products.size()), products.size());
+  int64_t total = 0;
+  for (size_t i = 0; i < products.size(); ++i) {
+    const auto [rows, outputs] =
+        std::visit([](auto out) { return std::pair(out.rows, out.columns); }, products[i].out);
+    const int blocks = DivideUp(rows, kMaxBlockRows);
+    const int panels = DivideUp(outputs, OutputsPerPanel(products[i].weight.shape));
+    total += int64_t{blocks} * panels;
+    all[i] = {total, rows, blocks, panels};
+  }
+
+  context.ParallelFor(total, [&](int64_t task, Scratch& scratch) {
+    const auto tasks = std::ranges::upper_bound(all, task, {}, &Tasks::end);
+    const int index = task - tasks->end + tasks->blocks * tasks->panels, block = index / tasks->panels;
+    const int first = tasks->rows * block / tasks->blocks, end = tasks->rows * (block + 1) / tasks->blocks;
+    HWY_DYNAMIC_DISPATCH(MultiplyBlock)(products[tasks - all.begin()], index % tasks->panels, first,
+                                        end - first, scratch);
+  });
+}
+
+void Run(const Linear& op, Context& context) { Multiply({{{op.in, op.weight, 0, op.out}}}, context); }
+
+void Run(const LinearToFloat& op, Context& context) { Multiply({{{op.in, op.weight, 0, op.out}}}, context); }
+
+}  // namespace mekong::kernels::cpu
+#endif

@@ -1,0 +1,70 @@
+// Small helpers over Highway's vectors. Like every Highway file, it is compiled once for each instruction
+// set.
+#if defined(MEKONG_KERNELS_CPU_VECTORS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef MEKONG_KERNELS_CPU_VECTORS_INL_H
+#undef MEKONG_KERNELS_CPU_VECTORS_INL_H
+#else
+#define MEKONG_KERNELS_CPU_VECTORS_INL_H
+#endif
+
+#include <cmath>
+
+#include "hwy/contrib/math/fast_math-inl.h"
+#include "hwy/highway.h"
+#include "kernels/types.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace mekong::kernels::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+inline constexpr hn::ScalableTag<float> kF32;
+inline constexpr hn::ScalableTag<uint32_t> kU32;
+inline constexpr hn::Rebind<hwy::bfloat16_t, hn::ScalableTag<float>> kHalfBf16;
+inline constexpr int kLanes = hn::MaxLanes(kF32);  // divides 16
+using Floats = hn::Vec<decltype(kF32)>;
+
+HWY_INLINE Floats Splat(float value) { return hn::Set(kF32, value); }
+HWY_INLINE Floats Get(const float* from) { return hn::LoadU(kF32, from); }
+HWY_INLINE Floats Get(const Bf16* from) {
+  return hn::PromoteTo(kF32, hn::LoadU(kHalfBf16, reinterpret_cast<const hwy::bfloat16_t*>(from)));
+}
+HWY_INLINE void Put(Floats values, float* to) { hn::StoreU(values, kF32, to); }
+HWY_INLINE void Put(Floats values, Bf16* to) {
+  hn::StoreU(hn::DemoteTo(kHalfBf16, values), kHalfBf16, reinterpret_cast<hwy::bfloat16_t*>(to));
+}
+
+HWY_INLINE Floats Sigmoid(Floats x) {
+  constexpr float kLargestExponent = 87;
+  const Floats exponent = hn::Min(hn::Neg(x), Splat(kLargestExponent));
+  return Splat(1) / (Splat(1) + hn::FastExp</*kHandleSubnormals=*/false>(kF32, exponent));
+}
+HWY_INLINE Floats Silu(Floats x) { return x * Sigmoid(x); }
+
+// Here and below, counts are multiples of kLanes.
+template <class From, class To>
+HWY_INLINE void Convert(const From* from, int count, To* to) {
+  for (int i = 0; i < count; i += kLanes) Put(Get(from + i), to + i);
+}
+
+template <class From, class To>
+HWY_INLINE void Scale(const From* from, int count, float factor, To* to) {
+  for (int i = 0; i < count; i += kLanes) Put(Get(from + i) * Splat(factor), to + i);
+}
+
+HWY_INLINE float Dot(const float* a, const float* b, int count) {
+  Floats sum = Splat(0);
+  for (int i = 0; i < count; i += kLanes) sum = hn::MulAdd(Get(a + i), Get(b + i), sum);
+  return hn::ReduceSum(kF32, sum);
+}
+
+template <class To>
+HWY_INLINE void RmsNorm(const float* from, int count, const float* weight, float epsilon, To* to) {
+  const Floats factor = Splat(1 / std::sqrt(Dot(from, from, count) / count + epsilon));
+  for (int i = 0; i < count; i += kLanes) Put(Get(from + i) * factor * Get(weight + i), to + i);
+}
+
+}  // namespace mekong::kernels::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
