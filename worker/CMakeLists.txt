@@ -13,4 +13,5 @@ mekong_library(worker
     staging.cc
     step_outputs.cc
     token_sampler.cc
-  DEPS mekong_kernels_cpu mekong_planner mekong_step_proto mekong_ucc)
+  DEPS mekong_kernels_cpu mekong_planner mekong_step_proto mekong_ucc mekong_weight_loader)
+mekong_library(weight_loader SOURCES weight_loader.cc DEPS mekong_checkpoint)

@@ -1,0 +1,57 @@
+#include "checkpoint/checkpoint.h"
+
+#include <algorithm>
+
+#include "absl/crc/crc32c.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "checkpoint/config.h"
+#include "checkpoint/safetensors.h"
+#include "checkpoint/tensor_check.h"
+
+namespace mekong::checkpoint {
+namespace {
+
+absl::StatusOr<std::string> FingerprintOf(const StoredTensors& stored) {
+  // Each sample costs a seek, and a checkpoint may have a hundred thousand tensors.
+  constexpr size_t kSamples = 1024;
+  constexpr int64_t kSampleBytes = 256;
+  const size_t one_in = stored.size() / kSamples + 1;
+
+  absl::crc32c_t hash{0};
+  for (const auto& [name, tensor] : stored) {
+    hash = absl::ExtendCrc32c(hash, absl::StrCat(name, tensor.type_name, absl::StrJoin(tensor.shape, ",")));
+    if (static_cast<uint32_t>(absl::ComputeCrc32c(name)) % one_in != 0) continue;
+    std::string sample(std::min(kSampleBytes, tensor.bytes), '\0');
+    ABSL_RETURN_IF_ERROR(
+        tensor.file->Read(tensor.offset + (tensor.bytes - sample.size()) / 2, sample.size(), sample.data()));
+    hash = absl::ExtendCrc32c(hash, sample);
+  }
+  return absl::StrCat(absl::Hex(static_cast<uint32_t>(hash), absl::kZeroPad8));
+}
+
+}  // namespace
+
+absl::StatusOr<Checkpoint> Open(const std::filesystem::path& folder, const OpenOptions& options) {
+  ABSL_ASSIGN_OR_RETURN(Config config, ReadConfig(folder, options.rope_scaling));
+  ABSL_ASSIGN_OR_RETURN(const StoredTensors stored, OpenTensors(folder));
+  Checkpoint checkpoint{.folder = folder, .shape = std::move(config.shape)};
+
+  // Fine-tunes often lose the MTP head, or gain an output head of their own, while the config stays.
+  const auto is_mtp = [](const auto& entry) { return entry.first.starts_with("mtp."); };
+  checkpoint.shape.set_mtp(options.mtp && std::ranges::any_of(stored, is_mtp));
+  if (stored.contains("lm_head.weight")) checkpoint.shape.set_tied_embeddings(false);
+  ABSL_RETURN_IF_ERROR(CheckTensors(checkpoint.shape, stored));
+
+  ABSL_ASSIGN_OR_RETURN(checkpoint.defaults, ReadGenerationDefaults(folder, checkpoint.shape.vocab_size()));
+  ABSL_ASSIGN_OR_RETURN(checkpoint.fingerprint, FingerprintOf(stored));
+  return checkpoint;
+}
+
+absl::StatusOr<std::string> Fingerprint(const std::filesystem::path& folder) {
+  ABSL_ASSIGN_OR_RETURN(const StoredTensors stored, OpenTensors(folder));
+  return FingerprintOf(stored);
+}
+
+}  // namespace mekong::checkpoint

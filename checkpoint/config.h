@@ -1,0 +1,26 @@
+// config.json, in the shapes that Qwen publishes and that transformers saves.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "proto/model.pb.h"
+
+namespace mekong::checkpoint {
+
+// What the config claims. Whether the MTP head and the FP8 scales exist, only the tensors can tell.
+struct Config {
+  std::string model_type;
+  wire::ModelShape shape;
+  bool fp8 = false;
+  std::vector<std::string> unquantized_modules;
+};
+
+// Refuses, by name, any architecture or setting that Mekong would not honour. `rope_scaling` is as in
+// OpenOptions.
+absl::StatusOr<Config> ReadConfig(const std::filesystem::path& folder, std::string_view rope_scaling = {});
+
+}  // namespace mekong::checkpoint

@@ -1,0 +1,59 @@
+#include "checkpoint/generation_defaults.h"
+
+#include <set>
+
+#include "absl/status/status_macros.h"
+#include "checkpoint/file.h"
+#include "checkpoint/json_file.h"
+
+namespace mekong::checkpoint {
+namespace {
+
+absl::StatusOr<JsonObject> ReadOptional(const std::filesystem::path& path, std::string_view only_key = {}) {
+  return IsNamed(path) ? JsonObject::Read(path, only_key) : JsonObject::Parse("{}", "");
+}
+
+// Chat models end their turn with the tokenizer's end token, which config.json often does not name.
+absl::Status AddTokenizerStops(const std::filesystem::path& folder, bool qwen, int vocab_size,
+                               std::set<int32_t>& stops) {
+  ABSL_ASSIGN_OR_RETURN(const JsonObject config, ReadOptional(folder / "tokenizer_config.json", "eos_token"));
+  std::set<std::string> texts = {config.HasObject("eos_token") ? config.Object("eos_token").Text("content")
+                                                               : config.Text("eos_token", "")};
+  if (qwen) texts.insert({"<|im_end|>", "<|endoftext|>"});
+  ABSL_RETURN_IF_ERROR(config.status());
+
+  ABSL_ASSIGN_OR_RETURN(const JsonObject tokenizer, ReadOptional(folder / "tokenizer.json", "added_tokens"));
+  for (const JsonObject& token : tokenizer.Objects("added_tokens")) {
+    if (texts.contains(token.Text("content"))) stops.insert(token.Integer("id", 0, vocab_size - 1));
+  }
+  return tokenizer.status();
+}
+
+}  // namespace
+
+absl::StatusOr<GenerationDefaults> ReadGenerationDefaults(const std::filesystem::path& folder,
+                                                          int vocab_size) {
+  ABSL_ASSIGN_OR_RETURN(const JsonObject config, JsonObject::Read(folder / "config.json"));
+  ABSL_ASSIGN_OR_RETURN(const JsonObject generation, ReadOptional(folder / "generation_config.json"));
+
+  GenerationDefaults defaults;
+  defaults.temperature = generation.Flag("do_sample", true) ? generation.Number("temperature", 0, 100, 1) : 0;
+  defaults.top_k = std::max<int64_t>(generation.Integer("top_k", -1, INT32_MAX, 0), 0);
+  defaults.top_p = generation.Number("top_p", 1e-6, 1, 1);
+  defaults.min_p = generation.Number("min_p", 0, 1, 0);
+  defaults.repetition_penalty = generation.Number("repetition_penalty", 0.01, 100, 1);
+  defaults.presence_penalty = generation.Number("presence_penalty", -2, 2, 0);
+  defaults.frequency_penalty = generation.Number("frequency_penalty", -2, 2, 0);
+
+  std::set<int32_t> stops;
+  for (const JsonObject& holder : {generation, config, config.Object("text_config")}) {
+    for (const int64_t id : holder.Integers("eos_token_id", 0, vocab_size - 1)) stops.insert(id);
+    ABSL_RETURN_IF_ERROR(holder.status());
+  }
+  ABSL_RETURN_IF_ERROR(
+      AddTokenizerStops(folder, config.Text("model_type", "").starts_with("qwen"), vocab_size, stops));
+  defaults.stop_token_ids.assign(stops.begin(), stops.end());
+  return defaults;
+}
+
+}  // namespace mekong::checkpoint

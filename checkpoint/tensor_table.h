@@ -1,0 +1,57 @@
+// The one place that names the stored tensors, gives their shapes, and says which parts a rank takes.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "checkpoint/parameter.h"
+#include "checkpoint/safetensors.h"
+#include "kernels/weight.h"
+#include "proto/model.pb.h"
+
+namespace mekong::checkpoint {
+
+// Consecutive rows of a stored tensor.
+struct Slice {
+  std::string tensor;
+  std::vector<int64_t> shape;  // of the whole tensor
+  Span rows;
+  int matrix = 0;  // which of the rank's experts it belongs to
+};
+
+// One rank's part of a parameter: the slices' rows in order, cut to `columns`.
+struct Declaration {
+  enum class Kind {
+    kLinear,       // a matrix that stays FP8 if it is stored so
+    kSwiglu,       // likewise
+    kPlainMatrix,  // always bf16
+    kVector,       // fp32, with the columns outermost
+    kNormFromOne,  // a vector to which 1 is added
+  };
+
+  Parameter parameter;
+  int layer;
+  Kind kind;
+  Span columns;
+  std::vector<Slice> slices;
+  int rows = 0;  // of each matrix
+  int matrices = 1;
+
+  bool IsVector() const { return kind == Kind::kVector || kind == Kind::kNormFromOne; }
+  // A rank's blocks of scales must be the checkpoint's.
+  bool MayBeFp8() const {
+    return (kind == Kind::kLinear || kind == Kind::kSwiglu) && columns.first % kernels::kScaleBlock == 0 &&
+           columns.count % kernels::kScaleBlock == 0;
+  }
+  kernels::WeightShape Shape(kernels::WeightFormat format) const {
+    return {rows, static_cast<int>(columns.count), matrices, kind == Kind::kSwiglu, format};
+  }
+};
+
+// Every parameter of a model. The names in `stored` choose among the layouts that are in use; it may be
+// empty where only sizes matter. Parameters of the whole model have layer 0.
+std::vector<Declaration> DeclareParameters(const wire::ModelShape& shape, const wire::Shard& shard,
+                                           const StoredTensors& stored);
+
+}  // namespace mekong::checkpoint
