@@ -23,7 +23,6 @@ absl::Status ToStatus(ucc_status_t status, std::string_view action) {
 void SetTransportDefaults(bool one_host) {
   // Not CMA, which aborts a process that reads from a dead peer.
   setenv("UCX_TLS", one_host ? "sysv,posix,self" : "^cma,cuda", /*overwrite=*/0);
-  setenv("UCX_LOG_LEVEL", "error", 0);
   setenv("UCC_CLS", "basic", 0);
   setenv("UCC_CL_BASIC_TLS", "ucp", 0);
 }
@@ -32,20 +31,11 @@ ucc_coll_buffer_info_t HostBytes(const void* data, int64_t bytes) {
   return {const_cast<void*>(data), static_cast<ucc_count_t>(bytes), UCC_DT_UINT8, UCC_MEMORY_TYPE_HOST};
 }
 
+// UCC cannot cancel a collective, and its teardown waits for peers that may be gone for good. So a context
+// stays until the process ends: with no one driving it, it touches none of our buffers again.
 class UccCommunicator final : public Communicator {
  public:
   explicit UccCommunicator(Rendezvous rendezvous) : rendezvous_(std::move(rendezvous)) {}
-
-  // Closing a network endpoint waits for its peer, which may be cut off for good. So between hosts the
-  // context is left as it is; with no one driving it, it touches none of our buffers again.
-  ~UccCommunicator() override {
-    if (!rendezvous_.one_host) return;
-    status_.Update(absl::AbortedError("closed"));  // skips the barrier in UCC's teardown
-    while (team_ready_ && ucc_team_destroy(team_) == UCC_INPROGRESS) {
-    }
-    if (context_ != nullptr) ucc_context_destroy(context_);
-    if (library_ != nullptr) ucc_finalize(library_);
-  }
 
   absl::Status Connect() {
     SetTransportDefaults(rendezvous_.one_host);
@@ -57,7 +47,6 @@ class UccCommunicator final : public Communicator {
         .oob = Bootstrap()};
     ABSL_RETURN_IF_ERROR(ToStatus(ucc_team_create_post(&context_, 1, &params, &team_), "start a team"));
     Wait([&] { return ucc_team_create_test(team_); }, "form a team");
-    team_ready_ = status_.ok();
     return status_;
   }
 
@@ -92,8 +81,9 @@ class UccCommunicator final : public Communicator {
     const ucc_context_params_t params{.mask = UCC_CONTEXT_PARAM_FIELD_OOB, .oob = Bootstrap()};
     const ucc_status_t created = ucc_context_create(library_, &params, config, &context_);
     ucc_context_config_release(config);
-    status_.Update(ToStatus(created, "reach the other ranks"));
-    return status_;
+    if (!status_.ok() || created == UCC_OK) return status_;
+    // No peer is to blame, so trying again in this process would not help.
+    return absl::InternalError(ToStatus(created, "open its transports").message());
   }
 
   // UCC's out-of-band all-gather, which is done by the time it returns.
@@ -132,7 +122,7 @@ class UccCommunicator final : public Communicator {
     if (!status_.ok()) return;
     status_ = ToStatus(ucc_collective_post(request), "start a collective");
     Wait([&] { return ucc_collective_test(request); }, "finish a collective");
-    if (status_.ok()) ucc_collective_finalize(request);  // an unfinished one goes with the context
+    if (status_.ok()) ucc_collective_finalize(request);
   }
 
   template <class Test>
@@ -155,7 +145,6 @@ class UccCommunicator final : public Communicator {
   ucc_lib_h library_ = nullptr;
   ucc_context_h context_ = nullptr;
   ucc_team_h team_ = nullptr;
-  bool team_ready_ = false;
 };
 
 }  // namespace
