@@ -1,0 +1,165 @@
+#include "coordinator/engine/draft_policy.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+
+namespace mekong::coordinator {
+namespace {
+
+// Workers record a graph for each depth, and a fourth draft is seldom right to stop at.
+constexpr std::array kDepths = {0, 1, 2, 3, 5};
+constexpr double kAssumedDraftCost = 0.12;  // in plain steps, until measured
+constexpr double kRequiredGain = 1.03;      // over a plain step
+constexpr double kFade = 1 - 1.0 / 48;      // of acceptance counts, in each step
+
+constexpr int kProbeSteps = 2;
+constexpr double kProbeShare = 0.01;  // of decode time
+constexpr double kFirstCredit = 1.5;
+constexpr double kMinProbeLoss = 0.15;
+
+constexpr int kSmallestVocabulary = 32768;
+constexpr int kTokensPerChoice = 128;
+// The share of tokens that must be out of reach before drafting from all ids repays its time.
+constexpr double kFullVocabularyCost = 0.3;
+
+}  // namespace
+
+DraftDepth::Load& DraftDepth::LoadFor(int batch) {
+  const int index = std::bit_width<unsigned>(batch - 1);
+  if (loads_[index]) return *loads_[index];
+  Load load = {.credit = kFirstCredit};
+  for (int depth = 0; depth <= kMaxDrafts; ++depth) load.costs[depth] = 1 + kAssumedDraftCost * depth;
+  for (int smaller = 0; smaller < index; ++smaller) {
+    if (loads_[smaller]) load.costs = loads_[smaller]->costs;
+  }
+  return loads_[index].emplace(load);
+}
+
+DraftDepth::ByDepth DraftDepth::ExpectedTokens() const {
+  ByDepth tokens = {1};
+  double rate = accepted_[1] / reached_[1];
+  double survival = 1;
+  for (int draft = 1; draft <= kMaxDrafts; ++draft) {
+    // A draft that is seldom reached is taken to fare like the one before it.
+    rate = (accepted_[draft] + 2 * rate) / (reached_[draft] + 2);
+    survival *= rate;
+    tokens[draft] = tokens[draft - 1] + survival;
+  }
+  return tokens;
+}
+
+int DraftDepth::Choose(int batch, int limit) {
+  if (limit == 0) return 0;
+  Load& load = LoadFor(batch);
+  const auto run = [&](int depth) {
+    load.last_run[depth] = ++steps_;
+    return depth;
+  };
+  if (probe_steps_left_ > 0) {
+    --probe_steps_left_;
+    return run(std::min(probe_depth_, limit));
+  }
+
+  const ByDepth tokens = ExpectedTokens();
+  const auto speed = [&](int depth) {
+    return tokens[depth] / load.costs[depth] / (depth > 0 ? kRequiredGain : 1);
+  };
+  const int choices = std::ranges::upper_bound(kDepths, limit) - kDepths.begin();
+  const int best_index =
+      std::ranges::max_element(kDepths.begin(), kDepths.begin() + choices, {}, speed) - kDepths.begin();
+  const int best = kDepths[best_index];
+
+  // No drafts and the two neighbours are tried in turn, each once the time that it loses has been saved up.
+  int rival = best;
+  for (const int index : {0, best_index - 1, best_index + 1}) {
+    if (index < 0 || index >= choices || index == best_index) continue;
+    if (rival == best || load.last_run[kDepths[index]] < load.last_run[rival]) rival = kDepths[index];
+  }
+  const double loss = load.costs[rival] / load.costs[best] - tokens[rival] / tokens[best];
+  const double price = kProbeSteps * std::max(loss, kMinProbeLoss);
+  load.credit += kProbeShare;
+  const bool comparable = reference_depth_ == best && reference_batch_ > 0;
+  if (load.credit < price || !comparable) return run(best);
+  load.credit -= price;
+  probe_depth_ = rival;
+  probe_steps_left_ = kProbeSteps - 1;
+  return run(rival);
+}
+
+void DraftDepth::Observe(const DraftTally& tally) {
+  ObserveAcceptance(tally);
+  if (tally.seconds > 0) ObserveTime(tally);
+}
+
+void DraftDepth::ObserveAcceptance(const DraftTally& tally) {
+  int accepted = 0;
+  for (int draft = kMaxDrafts; draft >= 1; --draft) {
+    if (draft > 1 || reached_[1] > 4) {  // the first draft's rate is never forgotten
+      reached_[draft] *= kFade;
+      accepted_[draft] *= kFade;
+    }
+    if (draft > tally.drafts) continue;
+    accepted += tally.rows_by_accepted[draft];
+    accepted_[draft] += accepted;
+    reached_[draft] += accepted + tally.rows_by_accepted[draft - 1];
+  }
+}
+
+void DraftDepth::ObserveTime(const DraftTally& tally) {
+  const int depth = tally.drafts;
+  const bool same_load = std::abs(tally.batch - reference_batch_) * 8 <= reference_batch_;
+  if (same_load && depth == reference_depth_) {
+    // Interruptions only ever add time, so a quicker step is believed at once.
+    reference_seconds_ = std::min(
+        tally.seconds, 0.5 * reference_seconds_ + 0.5 * std::min(tally.seconds, 2 * reference_seconds_));
+    steps_off_reference_ = 0;
+    return;
+  }
+  if (same_load) {
+    // More drafts are never quicker, nor much slower than as many plain steps.
+    const double extreme = (1 + 1.25 * depth) / (1 + 1.25 * reference_depth_);
+    const double ratio =
+        std::clamp(tally.seconds / reference_seconds_, std::min(1.0, extreme), std::max(1.0, extreme));
+    ByDepth& costs = LoadFor(tally.batch).costs;
+    costs[depth] = 0.5 * costs[depth] + 0.5 * ratio * costs[reference_depth_];
+    if (++steps_off_reference_ <= kProbeSteps) return;
+  }
+  reference_batch_ = tally.batch;
+  reference_depth_ = depth;
+  reference_seconds_ = tally.seconds;
+  steps_off_reference_ = 0;
+}
+
+DraftVocabulary::DraftVocabulary(int token_count) {
+  for (int end = kSmallestVocabulary; end * 3 / 2 <= token_count; end *= 2) bands_.push_back({end});
+  bands_.push_back({token_count});
+  if (bands_.size() > 1) size_ = kSmallestVocabulary;
+}
+
+void DraftVocabulary::Observe(int32_t token) {
+  auto band = bands_.begin();
+  while (token >= band->end && band + 1 != bands_.end()) ++band;
+  ++band->tokens;
+  if (++tokens_since_choice_ == kTokensPerChoice) Choose();
+}
+
+void DraftVocabulary::Choose() {
+  double total = 0;
+  for (const Band& band : bands_) total += band.tokens;
+  const int all = bands_.back().end;
+  double reached = 0;
+  double best_gain = -1;
+  for (Band& band : bands_) {
+    reached += band.tokens / total;
+    const double gain = reached - kFullVocabularyCost * band.end / all;
+    if (gain > best_gain) {
+      best_gain = gain;
+      size_ = band.end == all ? 0 : band.end;
+    }
+    band.tokens *= 0.75;
+  }
+  tokens_since_choice_ = 0;
+}
+
+}  // namespace mekong::coordinator

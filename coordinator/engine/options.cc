@@ -1,0 +1,25 @@
+#include "coordinator/engine/options.h"
+
+#include <algorithm>
+
+#include "coordinator/engine/draft_policy.h"
+#include "coordinator/engine/page_pool.h"
+
+namespace mekong::coordinator {
+
+// Every pass reads all the weights, so a prefill pass is large enough to hide that and no larger: the
+// workers' activations grow with it, and their logits with the decode rows.
+wire::Limits DefaultLimits(const LimitOptions& options) {
+  wire::Limits limits;
+  limits.set_slots(options.slots.value_or(options.gpu ? 256 : 64));
+  limits.set_max_model_len(options.max_model_len);
+  limits.set_max_prefill_rows(options.gpu ? 8192 : 512);
+  limits.set_max_drafts(options.speculate.value_or(kMaxDrafts));
+  // Drafts lose on a larger batch than these rows hold, but a fixed number is what the user asked for.
+  const int fixed_rows = limits.slots() * (1 + options.speculate.value_or(0));
+  limits.set_max_decode_rows(std::max(fixed_rows, options.gpu ? 512 : 2 * kPageTokens));
+  limits.set_token_count(options.token_count);
+  return limits;
+}
+
+}  // namespace mekong::coordinator

@@ -1,0 +1,35 @@
+// How much prompt a step can carry without holding up the streams that decode in it.
+#pragma once
+
+#include <algorithm>
+
+#include "absl/time/time.h"
+#include "coordinator/engine/page_pool.h"
+
+namespace mekong::coordinator {
+
+// Work is counted in prompt tokens at the start of a sequence.
+class PrefillBudget {
+ public:
+  explicit PrefillBudget(absl::Duration max_stall)
+      : target_seconds_(0.9 * absl::ToDoubleSeconds(max_stall)) {}
+
+  // Attention makes a token dearer the later it comes, and the decode kernels are slower on many rows.
+  static double RowWork(int position, bool replay) { return (1 + position / 16384.0) * (replay ? 2 : 1); }
+
+  double work() const { return work_; }
+
+  // A pass has a fixed cost too, so scaling up from a quick one never overshoots, and scaling down from a
+  // slow one converges.
+  void Observe(double work, double seconds) {
+    if (work <= 0 || seconds <= 0) return;
+    const double fitting = work * target_seconds_ / seconds;
+    work_ = seconds > target_seconds_ ? fitting : std::max(work_, fitting);
+  }
+
+ private:
+  const double target_seconds_;
+  double work_ = kPageTokens;
+};
+
+}  // namespace mekong::coordinator
