@@ -13,7 +13,8 @@ wire::Limits DefaultLimits(const LimitOptions& options) {
   wire::Limits limits;
   limits.set_slots(options.slots.value_or(options.gpu ? 256 : 64));
   limits.set_max_model_len(options.max_model_len);
-  limits.set_max_prefill_rows(options.gpu ? 8192 : 512);
+  limits.set_max_prefill_rows(PagesFor(options.max_prefill_tokens.value_or(options.gpu ? 8192 : 512)) *
+                              kPageTokens);
   limits.set_max_drafts(options.speculate.value_or(kMaxDrafts));
   // Drafts lose on a larger batch than these rows hold, but a fixed number is what the user asked for.
   const int fixed_rows = limits.slots() * (1 + options.speculate.value_or(0));

@@ -12,8 +12,9 @@ struct LimitOptions {
   bool gpu = false;
   int max_model_len = 0;  // the user's, else the model's
   int token_count = 0;
-  std::optional<int> slots;      // sequences that run at once
-  std::optional<int> speculate;  // 0 to 5
+  std::optional<int> slots;               // sequences that run at once
+  std::optional<int> speculate;           // 0 to 5
+  std::optional<int> max_prefill_tokens;  // in one step; rounded up to a multiple of 64
 };
 
 wire::Limits DefaultLimits(const LimitOptions& options);
