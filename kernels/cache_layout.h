@@ -43,7 +43,8 @@ struct CacheLayout {
     return value_heads + DivideUp(value_heads, kRingsPerBlock) + hidden_row;
   }
   MEKONG_HOST_DEVICE constexpr int64_t PageBytes() const {
-    return RoundUp(kv_heads * KvHeadBytes(), StateBlocks() > 0 ? kStateBlockBytes : 1);
+    const int64_t bytes = kv_heads * KvHeadBytes();
+    return StateBlocks() > 0 ? RoundUp(bytes, kStateBlockBytes) : bytes;
   }
   MEKONG_HOST_DEVICE constexpr int BlocksPerPage() const { return PageBytes() / kStateBlockBytes; }
   constexpr int StatePages() const {
