@@ -105,7 +105,12 @@ TEST_P(GatedDeltaPhaseTest, RankWithoutHeadsWritesNothing) {
 TEST_P(GatedDeltaPhaseTest, KnownMistakesAreFarOutsideTheTolerance) {
   using enum GdnMistake;
   Start({4, 2, 2, 0}, 1);
-  const Rows sequence = Sequence(70), out = Whole(GetParam(), sequence);
+  // Keys are alike, as in a trained model, so that each recalls much.
+  Rows sequence = Sequence(70);
+  for (auto& row : sequence) {
+    for (int i = layer_.k(0); i < layer_.v(0); ++i) row[i] = ToFloat(ToBf16(1 + row[i] / 2));
+  }
+  const Rows out = Whole(GetParam(), sequence);
   EXPECT_LT(Error(out, ReferenceGatedDelta(layer_, sequence)), tolerance());
   for (const GdnMistake mistake : {kRecallBeforeDecay, kNoBeta, kKeysBeforeQueries, kNormOverAllHeads,
                                    kEpsilonOnLength, kTiledKeyHeads}) {
