@@ -19,7 +19,8 @@ using Buffer = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
 
 enum class Placement {
   kDevice,
-  kHost,  // host memory that Copy moves at full speed and without waiting
+  kHost,        // host memory that Copy moves at full speed and without waiting
+  kCollective,  // device memory that may be given to Communicator::Register
 };
 
 // A point in the stream.
