@@ -70,7 +70,7 @@ DENSE = Spec("qwen3_5", key_heads=5, value_heads=5, ffn=448, tied=True)
 MOE = Spec("qwen3_5_moe_text", experts=7, split_experts=(1,), shards=3)
 NEXT = Spec("qwen3_next", key_heads=3, value_heads=6, ffn=128, experts=10, split_experts=(0, 1, 2, 3))
 QWEN3 = Spec("qwen3", layers=2, query_heads=6, head_size=128)
-LLAMA = Spec("llama", layers=2, query_heads=6, head_size=64, tied=True)
+LLAMA = Spec("llama", hidden=192, layers=2, query_heads=6, head_size=64, tied=True)
 QWEN_0_8B = Spec(
     "qwen3_5",
     hidden=1024,
