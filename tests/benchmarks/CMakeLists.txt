@@ -1,0 +1,11 @@
+# Built with the tests, and run by hand: see docs/performance.md.
+mekong_library(benchmark_limits SOURCES limits.cc DEPS mekong_kernels_cpu absl::flags absl::flags_parse)
+
+foreach(name cpu_ops cpu_steps)
+  add_executable(${name}_benchmark ${name}.cc)
+  target_link_libraries(${name}_benchmark PRIVATE mekong_benchmark_limits)
+  target_compile_options(${name}_benchmark PRIVATE -O1)
+  set_target_properties(${name}_benchmark PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
+  add_dependencies(tests ${name}_benchmark)
+endforeach()
+target_link_libraries(cpu_steps_benchmark PRIVATE mekong_checkpoint mekong_worker mekong_kernels_cuda)

@@ -1,0 +1,263 @@
+// Times whole steps of a bf16 checkpoint on the CPU, from the step's message to its result.
+#include <barrier>
+#include <cmath>
+#include <fstream>
+#include <functional>
+#include <memory>
+#include <random>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "absl/flags/flag.h"
+#include "absl/log/check.h"
+#include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
+#include "checkpoint/checkpoint.h"
+#include "parallel/planner.h"
+#include "tests/benchmarks/limits.h"
+#include "worker/runner.h"
+
+ABSL_FLAG(std::string, model, "", "A checkpoint's folder");
+ABSL_FLAG(int, tp, 1, "Ranks, which share the threads");
+
+namespace mekong::benchmarks {
+namespace {
+
+using kernels::kGdnHeadSize;
+using kernels::kPageTokens;
+
+constexpr int kSlots = 32, kMaxLength = 8192, kPrefillRows = 512, kDrafts = 3, kDraftVocabulary = 32768;
+
+// What a pass over a model cannot avoid.
+class Floors {
+ public:
+  explicit Floors(const wire::ModelShape& shape) : shape_(shape) {
+    const double hidden = shape.hidden_size();
+    const auto& attention = shape.attention();
+    const auto& gdn = shape.gated_delta();
+    const double queries = attention.query_heads() * attention.head_size();
+    const double keys = attention.kv_heads() * attention.head_size();
+    for (const int mixer : shape.layers()) {
+      weights_ += hidden * (3 * shape.ffn_width() + shape.experts().count());
+      if (mixer == wire::ModelShape::ATTENTION) {
+        weights_ += hidden * (queries * (2 + attention.output_gate()) + 2 * keys);
+        kv_bytes_ += 4 * keys;
+        flops_per_key_ += 4 * queries;
+      } else {
+        weights_ +=
+            hidden * (kGdnHeadSize * (2 * gdn.key_heads() + 3 * gdn.value_heads()) + 2 * gdn.value_heads());
+        state_bytes_ += gdn.value_heads() * kernels::kStateBlockBytes;
+      }
+    }
+  }
+
+  // Each sequence runs `rows_each` tokens from `position` on, and takes `draws_each` rows of logits. The GDN
+  // recurrence's arithmetic is left out, and rows are taken to choose their experts independently.
+  Work Pass(int sequences, int rows_each, int position, int draws_each) const {
+    const auto& experts = shape_.experts();
+    const double rows = sequences * rows_each, head = 1.0 * shape_.vocab_size() * shape_.hidden_size();
+    const double expert = 3.0 * shape_.hidden_size() * experts.width() * shape_.layers_size();
+    const double chosen =
+        experts.count() * (1 - std::pow(1 - 1.0 * experts.per_token() / std::max(experts.count(), 1), rows));
+    return {
+        .bytes = 2 * (weights_ + chosen * expert + head) + sequences * (state_bytes_ + kv_bytes_ * position),
+        .flops = 2 * rows * (weights_ + experts.per_token() * expert) + 2 * sequences * draws_each * head +
+                 rows * flops_per_key_ * (position + (rows_each + 1) / 2.0)};
+  }
+
+ private:
+  const wire::ModelShape& shape_;
+  double weights_ = 0;  // that every token meets, the output head aside
+  double kv_bytes_ = 0, flops_per_key_ = 0, state_bytes_ = 0;
+};
+
+// All ranks, each on a thread of this process, joined by the same collectives as workers are.
+class Ranks {
+ public:
+  Ranks(const checkpoint::Checkpoint& checkpoint, int count)
+      : plan_(parallel::Plan(checkpoint.shape, count).value()),
+        runners_(count),
+        parts_(count),
+        barrier_(count) {
+    wire::Limits limits;
+    limits.set_slots(kSlots);
+    limits.set_max_model_len(kMaxLength);
+    limits.set_max_prefill_rows(kPrefillRows);
+    limits.set_max_decode_rows(kSlots * (1 + kDrafts));
+    limits.set_max_drafts(kDrafts);
+    limits.set_token_count(checkpoint.shape.vocab_size());
+    OnEach([&](int rank) {
+      runners_[rank] = worker::Runner::Load({.checkpoint = checkpoint.folder,
+                                             .shape = checkpoint.shape,
+                                             .plan = plan_,
+                                             .limits = limits,
+                                             .rank = rank,
+                                             .local_rank = rank,
+                                             .local_ranks = count,
+                                             .threads = std::max(absl::GetFlag(FLAGS_threads) / count, 1)})
+                           .value();
+      CHECK_OK(runners_[rank]->Connect({.rank = rank,
+                                        .ranks = count,
+                                        .exchange = std::bind_front(&Ranks::Exchange, this, rank),
+                                        .abandoned = [] { return false; }}));
+    });
+  }
+
+  int pages_per_state() const { return plan_.pages_per_state(); }
+
+  void Run(const wire::Step& step) {
+    OnEach([&](int rank) {
+      CHECK_OK(runners_[rank]->Launch(step));
+      const wire::StepResult result = runners_[rank]->Poll().value().value();
+      for (const wire::SlotOutput& output : result.outputs()) CHECK_EQ(output.error(), "");
+    });
+  }
+
+ private:
+  void OnEach(absl::FunctionRef<void(int)> job) {
+    std::vector<std::jthread> others;
+    for (size_t rank = 1; rank < runners_.size(); ++rank) others.emplace_back(job, rank);
+    job(0);
+  }
+
+  absl::StatusOr<std::vector<std::string>> Exchange(int rank, std::string part) {
+    parts_[rank] = std::move(part);
+    barrier_.arrive_and_wait();
+    std::vector<std::string> parts = parts_;
+    barrier_.arrive_and_wait();
+    return parts;
+  }
+
+  wire::ShardPlan plan_;
+  std::vector<std::unique_ptr<worker::Runner>> runners_;
+  std::vector<std::string> parts_;
+  std::barrier<> barrier_;
+};
+
+class Bench {
+ public:
+  Bench(const wire::ModelShape& shape, Ranks& ranks, Table& table)
+      : shape_(shape), floors_(shape), ranks_(ranks), table_(table) {}
+
+  void Prefill(int length) {
+    const std::string name = absl::StrFormat("Prefill, %d tokens", length);
+    if (!Wanted(name)) return;
+    table_.Add(name, BestSeconds([&] { RunPrompt(1, length); }, [&] { Admit(1, length); }),
+               floors_.Pass(1, length, 0, 1), length);
+  }
+
+  // With random weights no draft is right, so the step's time is what counts.
+  void Decode(int sequences, int drafts, int length) {
+    const std::string name =
+        absl::StrFormat("Decode, %d streams at %d, %d drafts", sequences, length, drafts);
+    if (!Wanted(name)) return;
+    wire::Step step;
+    for (int slot = 0; slot < sequences; ++slot) step.add_decode(slot);
+    step.set_drafts(drafts);
+    step.set_draft_vocabulary(std::min(kDraftVocabulary, shape_.vocab_size()));
+    int room = 0;
+    const auto make_room = [&] {
+      if ((room -= 1 + drafts) >= 0) return;
+      Admit(sequences, length);
+      RunPrompt(sequences, length);
+      room = kReplyTokens - 1 - drafts;
+    };
+    table_.Add(name, BestSeconds([&] { ranks_.Run(step); }, make_room),
+               floors_.Pass(sequences, 1 + drafts, length, 1 + drafts), sequences);
+  }
+
+ private:
+  static constexpr int kReplyTokens = 4 * kPageTokens;
+
+  // Each slot gets the same prompt, and samples as the model cards advise.
+  void Admit(int sequences, int length) {
+    wire::Step step;
+    int page = 0;
+    for (int slot = 0; slot < sequences; ++slot) {
+      wire::Admission& admission = *step.add_admissions();
+      admission.set_slot(slot);
+      std::minstd_rand random(length);
+      for (int i = 0; i < length; ++i) admission.add_tokens(random() % shape_.vocab_size());
+      admission.set_prompt_length(length);
+      for (int i = 0; i < ranks_.pages_per_state(); ++i) admission.add_state_pages(page++);
+      wire::Sampling& sampling = *admission.mutable_sampling();
+      sampling.set_seed(slot);
+      sampling.set_temperature(1);
+      sampling.set_top_k(20);
+      sampling.set_top_p(0.95f);
+      sampling.set_repetition_penalty(1);
+
+      wire::PageGrant& grant = *step.add_grants();
+      grant.set_slot(slot);
+      for (int i = 0; i < length + kReplyTokens; i += kPageTokens) grant.add_pages(page++);
+    }
+    ranks_.Run(step);
+    grants_ = step.grants();
+  }
+
+  // Runs the first slot's prompt, and gives the others their own copies of the result.
+  void RunPrompt(int sequences, int length) {
+    for (int begin = 0; begin < length; begin += kPrefillRows) {
+      wire::Step step;
+      wire::Chunk& chunk = *step.add_prefill();
+      chunk.set_begin(begin);
+      chunk.set_end(std::min(begin + kPrefillRows, length));
+      for (int slot = 1; slot < sequences && chunk.end() == length; ++slot) chunk.add_forks(slot);
+      ranks_.Run(step);
+    }
+    wire::Step step;
+    for (int slot = 1; slot < sequences; ++slot) {
+      wire::PageCopy& copy = *step.add_copies();
+      *copy.mutable_from_pages() = grants_[0].pages();
+      *copy.mutable_to_pages() = grants_[slot].pages();
+    }
+    ranks_.Run(step);
+  }
+
+  const wire::ModelShape& shape_;
+  Floors floors_;
+  Ranks& ranks_;
+  Table& table_;
+  google::protobuf::RepeatedPtrField<wire::PageGrant> grants_;
+};
+
+double PeakResidentGib() {
+  std::ifstream status("/proc/self/status");
+  for (std::string word; word != "VmHWM:" && status >> word;) continue;
+  double kib = 0;
+  status >> kib;
+  return kib / (1 << 20);
+}
+
+void Main() {
+  const absl::Time start = absl::Now();
+  const absl::StatusOr<checkpoint::Checkpoint> checkpoint = checkpoint::Open(absl::GetFlag(FLAGS_model));
+  QCHECK_OK(checkpoint);
+  Ranks ranks(*checkpoint, absl::GetFlag(FLAGS_tp));
+  absl::PrintF("TP %d, loaded in %.2f s\n", absl::GetFlag(FLAGS_tp),
+               absl::ToDoubleSeconds(absl::Now() - start));
+
+  Table table;
+  Bench bench(checkpoint->shape, ranks, table);
+  bench.Prefill(16);
+  bench.Prefill(512);
+  bench.Prefill(4096);
+  bench.Decode(1, 0, 128);
+  bench.Decode(1, kDrafts, 128);
+  bench.Decode(1, 0, 4096);
+  bench.Decode(4, 0, 128);
+  bench.Decode(16, 0, 128);
+  bench.Decode(32, 0, 128);
+  absl::PrintF("Peak memory %.2f GiB, with the cache that was used\n",
+               PeakResidentGib() - kProbeBytes / 0x1p30);
+  table.Print();
+}
+
+}  // namespace
+}  // namespace mekong::benchmarks
+
+int main(int argc, char** argv) {
+  mekong::benchmarks::Start(argc, argv);
+  mekong::benchmarks::Main();
+}
