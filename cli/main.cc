@@ -16,6 +16,7 @@ struct Subcommand {
 
 constexpr Subcommand kSubcommands[] = {
     {"serve", "Serve a model over gRPC and HTTP", DefineServe},
+    {"plan", "Show how a model would be divided among GPUs, and what would fit", DefinePlan},
 };
 
 }  // namespace

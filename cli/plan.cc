@@ -1,0 +1,124 @@
+// mekong plan: how a model would be divided, and what would fit, from its config.json alone.
+#include <algorithm>
+#include <memory>
+
+#include "CLI/CLI.hpp"
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "checkpoint/locate.h"
+#include "checkpoint/weight_bytes.h"
+#include "cli/command.h"
+#include "parallel/planner.h"
+
+namespace mekong::cli {
+namespace {
+
+constexpr double kGib = 1 << 30;
+// An estimate of what is neither weights nor cache: CUDA's context, activations, NCCL and recorded graphs.
+constexpr double kRuntimeGib = 3;
+
+struct PlanOptions {
+  std::string model;
+  checkpoint::LocateOptions locate{.config_only = true};
+  int tp = 1;
+  double gpu_gib = 80;
+  int tokens = 8192;
+};
+
+struct Sizes {
+  wire::ShardPlan plan;
+  std::vector<int64_t> weight_bytes;  // by rank
+  int64_t sequence_pages;
+  int64_t sequences = INT64_MAX;  // that fit the fullest rank
+};
+
+absl::StatusOr<Sizes> Measure(const checkpoint::Config& config, const PlanOptions& options, int ranks) {
+  Sizes sizes;
+  ABSL_ASSIGN_OR_RETURN(sizes.plan, parallel::Plan(config.shape, ranks));
+  sizes.sequence_pages =
+      sizes.plan.pages_per_state() + kernels::DivideUp(options.tokens, kernels::kPageTokens);
+  for (const wire::Shard& shard : sizes.plan.ranks()) {
+    const int64_t weights = sizes.weight_bytes.emplace_back(checkpoint::WeightBytes(config, shard));
+    const int64_t cache = std::max(0.0, (options.gpu_gib - kRuntimeGib) * kGib - weights);
+    sizes.sequences = std::min(sizes.sequences, cache / shard.page_bytes() / sizes.sequence_pages);
+  }
+  return sizes;
+}
+
+std::string Show(const wire::Range& range) {
+  const int size = parallel::Size(range);
+  if (size == 0) return "-";
+  return size == 1 ? absl::StrCat(range.begin()) : absl::StrCat(range.begin(), "-", range.end() - 1);
+}
+
+void PrintModel(const checkpoint::Config& config) {
+  const wire::ModelShape& shape = config.shape;
+  const int gdn_layers = std::ranges::count(shape.layers(), wire::ModelShape::GATED_DELTA);
+  absl::PrintF("%s in %s: %d GDN and %d attention layers%s\n\n", config.model_type,
+               config.fp8 ? "FP8" : "bf16", gdn_layers, shape.layers_size() - gdn_layers,
+               shape.mtp() ? ", and an MTP head" : "");
+}
+
+void PrintRanks(const Sizes& sizes) {
+  constexpr char kRanges[] = "%4s  %-11s  %-8s  %-10s  %-8s  %-8s  %-11s  %-13s";
+  absl::PrintF(kRanges, "rank", "query heads", "KV heads", "GDN values", "GDN keys", "experts", "FFN columns",
+               "vocabulary");
+  absl::PrintF("  weights GiB  sequence MiB\n");
+  for (int rank = 0; rank < sizes.plan.ranks_size(); ++rank) {
+    const wire::Shard& shard = sizes.plan.ranks(rank);
+    absl::PrintF(kRanges, absl::StrCat(rank), Show(shard.query_heads()), Show(shard.kv_heads()),
+                 Show(shard.value_heads()), Show(shard.key_heads()), Show(shard.experts()),
+                 Show(shard.ffn_columns()), Show(shard.vocabulary()));
+    absl::PrintF("  %11.3f  %12.1f\n", sizes.weight_bytes[rank] / kGib,
+                 sizes.sequence_pages * shard.page_bytes() / 0x1p20);
+  }
+}
+
+void PrintFit(const checkpoint::Config& config, const PlanOptions& options, const Sizes& sizes) {
+  absl::PrintF("\nOn GPUs of %g GiB, less %g GiB for the runtime, with sequences of %d tokens:\n",
+               options.gpu_gib, kRuntimeGib, options.tokens);
+  if (sizes.sequences > 0) {
+    absl::PrintF("--tp %d fits %d at once.\n", options.tp, sizes.sequences);
+    return;
+  }
+  absl::PrintF("--tp %d does not fit. ", options.tp);
+  for (int ranks = options.tp + 1;; ++ranks) {
+    const absl::StatusOr<Sizes> wider = Measure(config, options, ranks);
+    if (!wider.ok()) {
+      absl::PrintF("No higher degree does either.\n");
+      return;
+    }
+    if (wider->sequences > 0) {
+      absl::PrintF("The first that does is --tp %d, which fits %d at once.\n", ranks, wider->sequences);
+      return;
+    }
+  }
+}
+
+absl::Status RunPlan(const PlanOptions& options) {
+  ABSL_ASSIGN_OR_RETURN(const std::filesystem::path folder,
+                        checkpoint::Locate(options.model, options.locate));
+  ABSL_ASSIGN_OR_RETURN(const checkpoint::Config config, checkpoint::ReadConfig(folder));
+  ABSL_ASSIGN_OR_RETURN(const Sizes sizes, Measure(config, options, options.tp));
+  PrintModel(config);
+  PrintRanks(sizes);
+  PrintFit(config, options, sizes);
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+Command DefinePlan(CLI::App& app) {
+  const auto options = std::make_shared<PlanOptions>();
+  app.option_defaults()->always_capture_default();
+  app.add_option("--model", options->model, "A folder with config.json, a hub id or `demo`")->required();
+  app.add_option("--revision", options->locate.revision, "The hub model's branch, tag or commit");
+  app.add_option("--tp", options->tp, "How many GPUs share the model");
+  app.add_option("--gpu-gib", options->gpu_gib, "One GPU's memory")->check(CLI::Range(1.0, 1e5));
+  app.add_option("--tokens", options->tokens, "A sequence's length, prompt and reply together")
+      ->check(CLI::Range(1, 1 << 24));
+  return [options] { return RunPlan(*options); };
+}
+
+}  // namespace mekong::cli
