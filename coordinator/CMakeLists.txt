@@ -2,3 +2,6 @@ add_subdirectory(text)
 add_subdirectory(engine)
 add_subdirectory(cluster)
 add_subdirectory(front)
+
+mekong_library(server SOURCES server.cc
+  DEPS mekong_checkpoint mekong_cluster mekong_engine mekong_front mekong_locate mekong_planner mekong_text)

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "coordinator/server_options.h"
 
 namespace mekong::coordinator {
@@ -21,10 +22,10 @@ class Server {
 
   // Blocks until requests are served, or never will be.
   virtual absl::Status AwaitReady() = 0;
-  // Refuses new requests, and blocks until the open ones have ended or the drain timeout has passed.
-  virtual void Drain() = 0;
+  // Refuses new requests, and blocks until the open ones have ended, which after `grace` they are made to.
+  virtual void Drain(absl::Duration grace) = 0;
 
-  // HOST:PORT, as bound.
+  // HOST:PORT, as bound; empty for a port that is not open.
   virtual std::string grpc_address() const = 0;
   virtual std::string http_address() const = 0;
   virtual std::string worker_address() const = 0;

@@ -38,13 +38,15 @@ absl::StatusOr<std::string> ReadTrimmed(const fs::path& path) {
 // Reads `path` into `pem` and parses its first object.
 template <typename T>
 absl::StatusOr<std::shared_ptr<T>> ReadPem(const fs::path& path, std::string_view what, std::string& pem,
-                                           T* (*parse)(BIO*, T**, pem_password_cb*, void*), void (*free)(T*)) {
+                                           T* (*parse)(BIO*, T**, pem_password_cb*, void*),
+                                           void (*free)(T*)) {
   if (path.empty()) return nullptr;
   ABSL_ASSIGN_OR_RETURN(pem, ReadTrimmed(path));
   const std::unique_ptr<BIO, decltype(&BIO_free)> source(BIO_new_mem_buf(pem.data(), pem.size()), BIO_free);
   std::string no_password;
   std::shared_ptr<T> object(parse(source.get(), nullptr, nullptr, no_password.data()), free);
-  if (!object) return absl::InvalidArgumentError(absl::StrCat(path.string(), " holds no ", what, " in PEM form"));
+  if (!object)
+    return absl::InvalidArgumentError(absl::StrCat(path.string(), " holds no ", what, " in PEM form"));
   return object;
 }
 
@@ -79,7 +81,8 @@ absl::StatusOr<std::string> UserSecret() {
     const int file = mkstemp(draft.data());
     if (file < 0) return absl::ErrnoToStatus(errno, absl::StrCat("cannot write ", path.string()));
     close(file);
-    if (std::ofstream(draft) << RandomSecret() << std::endl) fs::create_hard_link(draft, path, reported_below);
+    if (std::ofstream(draft) << RandomSecret() << std::endl)
+      fs::create_hard_link(draft, path, reported_below);
     unlink(draft.c_str());
   }
   ABSL_ASSIGN_OR_RETURN(std::string secret, ReadTrimmed(path));
@@ -89,11 +92,12 @@ absl::StatusOr<std::string> UserSecret() {
 
 absl::StatusOr<TlsPems> ReadTls(const TlsFiles& files) {
   TlsPems pems;
-  ABSL_ASSIGN_OR_RETURN(const auto certificate,
-                        ReadPem(files.certificate, "certificate", pems.certificate, PEM_read_bio_X509, X509_free));
+  ABSL_ASSIGN_OR_RETURN(const auto certificate, ReadPem(files.certificate, "certificate", pems.certificate,
+                                                        PEM_read_bio_X509, X509_free));
   ABSL_ASSIGN_OR_RETURN(const auto key, ReadPem(files.key, "unencrypted private key", pems.key,
                                                 PEM_read_bio_PrivateKey, EVP_PKEY_free));
-  ABSL_RETURN_IF_ERROR(ReadPem(files.authority, "certificate", pems.authority, PEM_read_bio_X509, X509_free).status());
+  ABSL_RETURN_IF_ERROR(
+      ReadPem(files.authority, "certificate", pems.authority, PEM_read_bio_X509, X509_free).status());
   if (certificate && key && X509_check_private_key(certificate.get(), key.get()) != 1) {
     return absl::InvalidArgumentError(
         absl::StrCat(files.key.string(), " is not the key of ", files.certificate.string()));

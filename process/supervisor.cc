@@ -121,7 +121,8 @@ std::optional<Supervisor::Exit> Supervisor::Inspect(int index) {
     exit.code = WEXITSTATUS(status);
     exit.description = absl::StrCat("exited with status ", *exit.code);
   } else {
-    exit.description = absl::StrCat("ended by signal ", WTERMSIG(status), " (", strsignal(WTERMSIG(status)), ")");
+    exit.description =
+        absl::StrCat("ended by signal ", WTERMSIG(status), " (", strsignal(WTERMSIG(status)), ")");
   }
   return exit;
 }

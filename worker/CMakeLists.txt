@@ -15,3 +15,10 @@ mekong_library(worker
     token_sampler.cc
   DEPS mekong_kernels_cpu mekong_planner mekong_step_proto mekong_ucc mekong_weight_loader)
 mekong_library(weight_loader SOURCES weight_loader.cc DEPS mekong_checkpoint)
+
+# The whole program but its CUDA backend, main() included.
+mekong_library(worker_main SOURCES link.cc main.cc member.cc
+  DEPS mekong_checkpoint mekong_cluster_grpc mekong_cluster_protocol mekong_locate mekong_process mekong_worker)
+target_link_libraries(mekong_worker_main PRIVATE mekong_program)
+add_executable(mekong-worker $<TARGET_OBJECTS:mekong_worker_main>)
+target_link_libraries(mekong-worker PRIVATE mekong_worker_main mekong_kernels_cuda)

@@ -97,7 +97,8 @@ class GrpcLink final : public Link,
     absl::MutexLock lock(mutex_);
     silence_ = absl::ZeroDuration();
     if (message.has_heartbeat()) return;
-    if (message.has_greeting()) longest_silence_ = absl::Seconds(message.greeting().failure_timeout_seconds());
+    if (message.has_greeting())
+      longest_silence_ = absl::Seconds(message.greeting().failure_timeout_seconds());
     if (message.has_abort()) aborted_epoch_ = message.epoch();
     if (message.has_gathered()) {
       gathered_ = std::move(message);

@@ -38,18 +38,20 @@ void DeclareFlags(CLI::App& app, Flags& flags) {
   app.add_option("--coordinator", flags.member.coordinator,
                  "The coordinator's worker port. Default: $LWS_LEADER_ADDRESS or $MASTER_ADDR, port 50052")
       ->type_name("HOST:PORT");
-  app.add_option("--model", flags.member.model, "This host's copy of the model. Default: as on the coordinator");
+  app.add_option("--model", flags.member.model,
+                 "This host's copy of the model. Default: as on the coordinator");
   app.add_option("--processes", flags.processes, "Start this many workers, and start again any that ends")
       ->check(count);
   app.add_option("--rank", flags.member.rank,
                  "The first worker's rank. Default: from $RANK, $SLURM_PROCID or $LWS_WORKER_INDEX, else any")
       ->check(index);
-  app.add_option("--local-rank", flags.local_rank, "Its GPU. Default: $LOCAL_RANK or $SLURM_LOCALID, else any")
+  app.add_option("--local-rank", flags.local_rank,
+                 "Its GPU. Default: $LOCAL_RANK or $SLURM_LOCALID, else any")
       ->check(index);
   app.add_option("--local-ranks", flags.local_ranks, "How many workers share this host")->check(count);
   app.add_option("--threads", flags.member.threads, "CPU threads of each worker")->check(count);
-  CLI::Option* authority =
-      app.add_option("--cluster-tls-ca", flags.tls.authority, "Use TLS, and trust a coordinator that this signed");
+  CLI::Option* authority = app.add_option("--cluster-tls-ca", flags.tls.authority,
+                                          "Use TLS, and trust a coordinator that this signed");
   process::AddTlsFlags(app, "--cluster-tls", "for mutual TLS", flags.tls);
   app.get_option("--cluster-tls-cert")->needs(authority->type_name("FILE"));
   app.add_flag("--quiet", flags.quiet, "Report only errors");
@@ -115,10 +117,12 @@ std::vector<std::string> ChildCommand(const Flags& flags, int index) {
 absl::Status SuperviseWorkers(const Flags& flags) {
   absl::Notification refused;
   process::Supervisor::Options options{.longest_stop = absl::Seconds(4)};
-  for (int index = 0; index < flags.processes; ++index) options.commands.push_back(ChildCommand(flags, index));
+  for (int index = 0; index < flags.processes; ++index)
+    options.commands.push_back(ChildCommand(flags, index));
   options.on_exit = [&](const process::Supervisor::Exit& exit) {
     if (exit.code != EXIT_FAILURE) {
-      LOG(WARNING) << "worker " << exit.child << " of this host " << exit.description << "; starting it again";
+      LOG(WARNING) << "worker " << exit.child << " of this host " << exit.description
+                   << "; starting it again";
     } else if (!refused.HasBeenNotified()) {
       refused.Notify();
     }

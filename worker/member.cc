@@ -65,7 +65,8 @@ class Member {
       link_.reset();
 
       if (absl::IsUnimplemented(end)) {
-        return absl::InvalidArgumentError(absl::StrCat(options_.coordinator, " is not a coordinator's worker port"));
+        return absl::InvalidArgumentError(
+            absl::StrCat(options_.coordinator, " is not a coordinator's worker port"));
       }
       if (IsRefusal(end)) return absl::Status(end.code(), absl::StrCat("refused: ", end.message()));
       if (std::exchange(last_end_, end) != end) {
