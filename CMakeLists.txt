@@ -15,6 +15,7 @@ add_subdirectory(checkpoint)
 add_subdirectory(worker)
 add_subdirectory(coordinator)
 add_subdirectory(cli)
+add_subdirectory(deploy)
 
 if(MEKONG_TESTS)
   enable_testing()

@@ -7,6 +7,9 @@ dependencies:
   - clang-format=22
   - clang-tools=22
   - grpcurl
+  - kustomize=5
+  - openssh
+  - prometheus
   - shellcheck
   - pip
   - pip:
@@ -17,6 +20,7 @@ dependencies:
       - grpcio-health-checking==1.*
       - openai
       - jsonschema==4.*
+      - kubernetes-validate==1.*
       - psutil==7.*
       - scipy==1.*
       - pytest==9.*
