@@ -19,6 +19,7 @@ using Buffer = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
 
 enum class Placement {
   kDevice,
+  kSparse,      // on the device, and touched only here and there: a CPU commits it in small pages
   kHost,        // host memory that Copy moves at full speed and without waiting
   kCollective,  // device memory that may be given to Communicator::Register
 };

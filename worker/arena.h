@@ -24,9 +24,9 @@ class Arena {
   }
 
   template <class T>
-  kernels::Matrix<T> Rows(int rows, int columns) {
+  kernels::Matrix<T> Rows(int rows, int columns, kernels::Placement placement = kernels::Placement::kDevice) {
     const int64_t stride = kernels::RoundUp(columns, 64);
-    return {Array<T>(rows * stride), rows, columns, stride};
+    return {Array<T>(rows * stride, placement), rows, columns, stride};
   }
 
   const absl::Status& status() const { return status_; }

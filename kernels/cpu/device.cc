@@ -62,7 +62,7 @@ class CpuDevice : public Device {
   int StateLag() const override { return 0; }
   void* NativeStream() const override { return nullptr; }
 
-  absl::StatusOr<Buffer> Allocate(int64_t bytes, Placement) override {
+  absl::StatusOr<Buffer> Allocate(int64_t bytes, Placement placement) override {
     const int64_t alignment = bytes >= kHugePageBytes ? kHugePageBytes : 1, mapped = bytes + alignment;
     void* start =
         mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -70,25 +70,17 @@ class CpuDevice : public Device {
       return absl::ResourceExhaustedError(
           absl::StrFormat("Cannot allocate %.2f GiB of memory: %s.", bytes / 0x1p30, std::strerror(errno)));
     }
-    // Large tables are touched here and there, and each touch would commit a huge page.
-    madvise(start, mapped, MADV_NOHUGEPAGE);
     const auto address = reinterpret_cast<uintptr_t>(start);
-    return Buffer(static_cast<std::byte*>(start) + (RoundUp(address, alignment) - address),
-                  [start, mapped](std::byte*) { munmap(start, mapped); });
+    std::byte* data = static_cast<std::byte*>(start) + (RoundUp(address, alignment) - address);
+    madvise(data, bytes, placement == Placement::kSparse ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);
+    return Buffer(data, [start, mapped](std::byte*) { munmap(start, mapped); });
   }
   void Copy(void* to, const void* from, int64_t bytes) override {
     if (bytes > 0) std::memmove(to, from, bytes);
   }
 
   int64_t WeightBytes(const WeightShape& shape) const override { return PackedBytes(shape); }
-  void Pack(const Weight& weight, const WeightRows& rows) override {
-    // Weights are filled from end to end, so huge pages waste nothing.
-    const auto address = reinterpret_cast<uintptr_t>(weight.data);
-    const int64_t skipped = RoundUp(address, kHugePageBytes) - address;
-    const int64_t whole = (PackedBytes(weight.shape) - skipped) / kHugePageBytes * kHugePageBytes;
-    if (whole > 0) madvise(weight.data + skipped, whole, MADV_HUGEPAGE);
-    PackRows(weight, rows);
-  }
+  void Pack(const Weight& weight, const WeightRows& rows) override { PackRows(weight, rows); }
 
   // Scratch memory grows as ops ask for it.
   absl::Status ReserveScratch(absl::FunctionRef<void()>) override { return absl::OkStatus(); }

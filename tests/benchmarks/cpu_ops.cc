@@ -18,7 +18,7 @@ namespace {
 
 using namespace kernels;
 
-constexpr int64_t kColdBytes = 256 << 20;
+constexpr int64_t kColdBytes = 512 << 20;
 
 Phase PhaseOf(int rows) { return rows >= 256 ? Phase::kPrefill : Phase::kDecode; }
 const char* NameOf(WeightFormat format) { return format == WeightFormat::kFp8 ? "FP8" : "bf16"; }

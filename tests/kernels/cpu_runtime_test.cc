@@ -69,7 +69,7 @@ int64_t ResidentBytes() {
 TEST(CpuDeviceTest, CommitsMemoryAsItIsTouched) {
   const std::unique_ptr<Device> device = MakeDevice(1);
   const int64_t before = ResidentBytes();
-  const Buffer buffer = device->Allocate(int64_t{1} << 30).value();
+  const Buffer buffer = device->Allocate(int64_t{1} << 30, Placement::kSparse).value();
   for (int i = 0; i < 128; ++i) buffer.get()[i << 23] = std::byte{1};
   EXPECT_LT(ResidentBytes() - before, 16 << 20);
   EXPECT_EQ(device->Allocate(int64_t{1} << 60).status().code(), absl::StatusCode::kResourceExhausted);
