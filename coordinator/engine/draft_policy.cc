@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstdlib>
 
 namespace mekong::coordinator {
@@ -79,7 +80,7 @@ int DraftDepth::Choose(int batch, int limit) {
   const double loss = load.costs[rival] / load.costs[best] - tokens[rival] / tokens[best];
   const double price = kProbeSteps * std::max(loss, kMinProbeLoss);
   load.credit += kProbeShare;
-  const bool comparable = reference_depth_ == best && reference_batch_ > 0;
+  const bool comparable = run_.depth == best && run_.steps >= kProbeSteps;
   if (load.credit < price || !comparable) return run(best);
   load.credit -= price;
   probe_depth_ = rival;
@@ -107,28 +108,32 @@ void DraftDepth::ObserveAcceptance(const DraftTally& tally) {
 }
 
 void DraftDepth::ObserveTime(const DraftTally& tally) {
-  const int depth = tally.drafts;
-  const bool same_load = std::abs(tally.batch - reference_batch_) * 8 <= reference_batch_;
-  if (same_load && depth == reference_depth_) {
-    // Interruptions only ever add time, so a quicker step is believed at once.
-    reference_seconds_ = std::min(
-        tally.seconds, 0.5 * reference_seconds_ + 0.5 * std::min(tally.seconds, 2 * reference_seconds_));
-    steps_off_reference_ = 0;
-    return;
+  const bool same_load = std::abs(tally.batch - run_.batch) * 8 <= run_.batch;
+  if (!same_load || tally.drafts != run_.depth) {
+    previous_run_ = same_load ? run_ : Run();
+    run_ = {.batch = tally.batch, .depth = tally.drafts};
   }
-  if (same_load) {
-    // More drafts are never quicker, nor much slower than as many plain steps.
-    const double extreme = (1 + 1.25 * depth) / (1 + 1.25 * reference_depth_);
-    const double ratio =
-        std::clamp(tally.seconds / reference_seconds_, std::min(1.0, extreme), std::max(1.0, extreme));
-    ByDepth& costs = LoadFor(tally.batch).costs;
-    costs[depth] = 0.5 * costs[depth] + 0.5 * ratio * costs[reference_depth_];
-    if (++steps_off_reference_ <= kProbeSteps) return;
+  run_.latest_seconds[run_.steps++ % run_.latest_seconds.size()] = tally.seconds;
+  if (run_.steps == kProbeSteps && previous_run_.steps >= kProbeSteps) CompareRuns();
+}
+
+void DraftDepth::CompareRuns() {
+  const int depth = run_.depth;
+  const int base = previous_run_.depth;
+  // More drafts are never quicker, nor much slower than as many plain steps.
+  const double extreme = (1 + 1.25 * depth) / (1 + 1.25 * base);
+  const double ratio =
+      std::clamp(std::ranges::min(run_.latest_seconds) / std::ranges::min(previous_run_.latest_seconds),
+                 std::min(1.0, extreme), std::max(1.0, extreme));
+  Load& load = LoadFor(run_.batch);
+  ByDepth& costs = load.costs;
+  costs[depth] = std::lerp(costs[depth], ratio * costs[base], load.measured[depth] ? 0.3 : 1.0);
+  load.measured[depth] = load.measured[base] = true;
+  for (int other = 0; other <= kMaxDrafts; ++other) {
+    if (load.measured[other]) continue;
+    const double on_the_line = std::lerp(costs[base], costs[depth], 1.0 * (other - base) / (depth - base));
+    costs[other] = std::max(on_the_line, costs[base] * std::min(1.0, (1.0 + other) / (1 + base)));
   }
-  reference_batch_ = tally.batch;
-  reference_depth_ = depth;
-  reference_seconds_ = tally.seconds;
-  steps_off_reference_ = 0;
 }
 
 DraftVocabulary::DraftVocabulary(int token_count) {

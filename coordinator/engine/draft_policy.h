@@ -31,14 +31,24 @@ class DraftDepth {
   // Batches of about one size.
   struct Load {
     ByDepth costs;  // step times, meaningful only as ratios
+    std::array<bool, kMaxDrafts + 1> measured = {};
     std::array<int64_t, kMaxDrafts + 1> last_run = {};
     double credit = 0;  // steps' worth of time that may be spent on trying other depths
+  };
+
+  // Consecutive steps of one depth.
+  struct Run {
+    int batch = 0;
+    int depth = 0;
+    int64_t steps = 0;
+    std::array<double, 2> latest_seconds = {};  // the least counts, as interruptions only ever add time
   };
 
   Load& LoadFor(int batch);
   ByDepth ExpectedTokens() const;
   void ObserveAcceptance(const DraftTally& tally);
   void ObserveTime(const DraftTally& tally);
+  void CompareRuns();
 
   std::array<std::optional<Load>, 32> loads_;
   int64_t steps_ = 0;
@@ -49,12 +59,10 @@ class DraftDepth {
   ByDepth reached_ = {0, 4};
   ByDepth accepted_ = {0, 2.8};
 
-  // Steps slow down as contexts grow and machines get busy, so a depth is only ever timed against the steps
-  // just before it: those of the reference depth.
-  int reference_batch_ = 0;
-  int reference_depth_ = 0;
-  double reference_seconds_ = 0;
-  int steps_off_reference_ = 0;
+  // Steps slow down as contexts grow and machines get busy, so a depth is only ever timed against the one
+  // that ran just before it.
+  Run run_;
+  Run previous_run_;
 };
 
 // Low ids are the common tokens, so a draft that reads only the first rows of the output head loses little

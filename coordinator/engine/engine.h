@@ -22,7 +22,8 @@ class RequestHandle {
   RequestHandle() = default;
 
   void Cancel() const;
-  // Ends one choice with no `finish`. Called from the sink, no further delta comes for it.
+  // Ends a choice that has had a delta, with no `finish`. Called from the sink, no further delta comes for
+  // it.
   void EndChoice(int choice) const;
   // At most two more steps' tokens come while paused, and the request gives way to any that needs its room.
   void SetPaused(bool paused) const;

@@ -166,7 +166,9 @@ void Roster::Forget(const OpenRequest& request) {
     for (Sequence* reader : std::vector(running_)) {
       if (std::ranges::find(reader->path, node) == reader->path.end()) continue;
       Preempt(*reader);
-      reader->ignore_steps_ahead = reader->steps_ahead > 0;
+      for (Sequence& choice : reader->request->sequences) {
+        if (choice.phase == Phase::kWaiting) choice.ignore_steps_ahead = choice.steps_ahead > 0;
+      }
     }
   }
   cache_->Erase(node);

@@ -107,14 +107,9 @@ void Scheduler::AbortAll(const absl::Status& status) {
 
 void Scheduler::EndChoice(uint64_t id, int choice) {
   OpenRequest* request = Lookup(id);
-  if (request == nullptr || choice < 0 || choice >= request->choices) return;
-  Sequence& sequence = request->sequences[choice];
-  if (sequence.phase == Phase::kEnded) return;
-  if (sequence.phase != Phase::kUnforked) {  // the others may be waiting to fork from this one
-    const auto heir = std::ranges::find(request->sequences, Phase::kUnforked, &Sequence::phase);
-    if (heir != request->sequences.end()) roster_.Enqueue(*heir);
-  }
-  EndSequence(sequence);
+  if (request == nullptr || !request->started) return;
+  Sequence& sequence = request->sequences.at(choice);
+  if (sequence.phase != Phase::kEnded) EndSequence(sequence);
 }
 
 void Scheduler::SetPaused(uint64_t id, bool paused) {
@@ -229,7 +224,7 @@ void Scheduler::Complete(const Task& task, const wire::SlotOutput* output) {
     sequence.prompt_logprobs.insert(sequence.prompt_logprobs.end(), output->prompt_logprobs().begin(),
                                     output->prompt_logprobs().end());
   }
-  if (task.max_tokens == 0) return sequence.suspicion.OnProgress(task.end);
+  if (task.max_tokens == 0) return sequence.suspicion.OnProgress(task.end, /*new_token=*/false);
   CHECK(output->tokens_size() >= 1 && output->tokens_size() <= task.max_tokens) << output->tokens_size();
   if (!request.started) Start(sequence);
   request.usage.draft_tokens += task.max_tokens - 1;
@@ -270,7 +265,7 @@ void Scheduler::Deliver(Sequence& sequence, const wire::SlotOutput& output) {
   request.usage.accepted_draft_tokens += accepted;
   stats_.generated_tokens += kept;
   stats_.accepted_draft_tokens += accepted;
-  sequence.suspicion.OnProgress(sequence.Length() - 1);
+  sequence.suspicion.OnProgress(sequence.Length() - 1, /*new_token=*/true);
   request.sink->OnDelta(delta);
   if (delta.finish) EndSequence(sequence);
 }

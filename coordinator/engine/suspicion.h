@@ -1,38 +1,35 @@
 // Tells a sequence that kills workers from one that was merely running when they died.
 #pragma once
 
-#include <algorithm>
-
 namespace mekong::coordinator {
 
-// The same bits always means that a sequence which kills workers does so at the same position each time,
-// and never gets past it. Two losses at one place make it a suspect, which runs alone; two more convict it.
+// A sequence computes the same bits each time, so one that kills workers does so at the same position, and
+// never gets past it. Two losses in a row at one place make it a suspect, which runs alone; four convict it.
+// So do many losses anywhere, with no new token between them.
 class Suspicion {
  public:
   // The group was lost with positions [begin, end) of the sequence in flight.
   void OnLoss(int begin, int end) {
-    const bool same_place = points_ > 0 && begin <= last_end_ && last_begin_ <= end;
-    points_ += same_place ? kRepeatPoints : 1;
-    last_begin_ = begin;
-    last_end_ = end;
-    cleared_at_ = std::max(cleared_at_, end + 2);  // and a decode step, which a replay does not try
+    losses_here_ = begin < end_ && begin_ < end ? losses_here_ + 1 : 1;
+    begin_ = begin;
+    end_ = end;
+    ++losses_since_token_;
   }
 
   // Positions before `end` have been run.
-  void OnProgress(int end) {
-    if (end >= cleared_at_) points_ = 0;
+  void OnProgress(int end, bool new_token) {
+    if (end >= end_ + 2) losses_here_ = 0;  // with a decode step to spare, which a replay does not try
+    if (new_token) losses_since_token_ = 0;
   }
 
-  bool suspect() const { return points_ > kRepeatPoints; }
-  bool convicted() const { return points_ > 3 * kRepeatPoints; }
+  bool suspect() const { return losses_here_ >= 2 || losses_since_token_ >= 20; }
+  bool convicted() const { return losses_here_ >= 4 || losses_since_token_ >= 40; }
 
  private:
-  static constexpr int kRepeatPoints = 16;
-
-  int points_ = 0;
-  int last_begin_ = 0;
-  int last_end_ = 0;
-  int cleared_at_ = 0;
+  int begin_ = 0;
+  int end_ = 0;
+  int losses_here_ = 0;
+  int losses_since_token_ = 0;
 };
 
 }  // namespace mekong::coordinator
