@@ -13,7 +13,8 @@ ResidualStream::ResidualStream(kernels::Device& device, const Group& group, Aren
   const int64_t rows = kernels::RoundUp(max_rows, group.ranks);
   residual_ = arena.Rows<float>(max_rows, width);
   own_ = arena.Array<Bf16>(rows * width);
-  shares_ = arena.Array<Bf16>(std::max<int64_t>(rows, group.ranks * kManyRows) * width);
+  shares_ = arena.Array<Bf16>(std::max<int64_t>(rows, group.ranks * kManyRows) * width,
+                              kernels::Placement::kCollective);
   normed_ = arena.Array<Bf16>(rows * width);
   result_ = arena.Array<Bf16>(rows * width);
 }
