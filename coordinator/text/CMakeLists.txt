@@ -1,0 +1,13 @@
+set(jinja_sources jinja/builtins.cc jinja/lexer.cc jinja/operators.cc jinja/print.cc jinja/strings.cc
+                  jinja/syntax.cc jinja/template.cc jinja/value.cc)
+set(json_sources chat_template.cc conversation.cc json.cc json_call_parser.cc tool_schema.cc xml_call_parser.cc)
+set(token_sources byte_pairs.cc nfc.cc reply_parser.cc splitter.cc text_stream.cc tokenizer.cc utf8.cc)
+mekong_library(text
+  SOURCES ${jinja_sources} ${json_sources} ${token_sources}
+  DEPS mekong_tokenizer_files nlohmann_json::nlohmann_json PkgConfig::pcre2 PkgConfig::utf8proc)
+
+# These files spend most of their compile time on the headers and templates that they share.
+set_target_properties(mekong_text PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+foreach(group jinja json token)
+  set_source_files_properties(${${group}_sources} PROPERTIES UNITY_GROUP ${group})
+endforeach()

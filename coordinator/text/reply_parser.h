@@ -31,7 +31,7 @@ struct ReplyDelta {
   bool empty() const { return reasoning.empty() && content.empty() && tool_calls.empty(); }
 };
 
-// Special tokens have no text. Stop strings apply to the content alone.
+// Stop strings apply to the content alone.
 class ReplyParser {
  public:
   // `tokenizer` must outlive it.
@@ -54,18 +54,16 @@ class ReplyParser {
     void Push(std::string_view bytes, std::string& out, bool may_stop);
 
     TextStream text;
-    bool holds_blanks = false;  // a tag may follow
-    bool skips_blanks = false;  // one came before
-    bool started = false;
+    int newlines_to_skip = 0;
+    bool holds_blanks = false;  // until it is clear that no tag follows them
     std::string blanks;
   };
 
-  void PushProse(std::string_view bytes, ReplyDelta& delta, bool may_stop);
-  void PushCall(std::string_view bytes, ReplyDelta& delta, bool may_stop);
-  void OpenCall();
-  void CloseCall(ReplyDelta& delta, bool complete);
-  void ReportCall(std::string arguments, ReplyDelta& delta);
-  void AbandonCall(ReplyDelta& delta, bool may_stop);
+  // Whether the token was a tag that means something here.
+  bool PushTag(int32_t token, ReplyDelta& delta);
+  void PushProse(std::string_view bytes, ReplyDelta& delta);
+  void PushCall(std::string_view bytes, ReplyDelta& delta);
+  void ReportCall(ReplyDelta& delta, bool closing);
 
   const Tokenizer& tokenizer_;
   ReplyFormat format_;
@@ -73,6 +71,7 @@ class ReplyParser {
   int32_t think_ = -1, end_think_ = -1, call_ = -1, end_call_ = -1;
 
   bool at_start_ = true;
+  bool may_stop_ = true;
   bool in_reasoning_;
   Prose reasoning_, content_;
   std::unique_ptr<CallParser> open_call_;

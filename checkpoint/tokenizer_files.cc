@@ -1,0 +1,244 @@
+#include "checkpoint/tokenizer_files.h"
+
+#include <simdjson.h>
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+
+namespace mekong::checkpoint {
+namespace {
+
+using Json = simdjson::dom::element;
+using JsonArray = simdjson::dom::array;
+using JsonObject = simdjson::dom::object;
+
+constexpr int64_t kMaxTokens = 1 << 21;
+constexpr size_t kMaxAddedTokenBytes = 256;
+
+// What ByteLevel splits by when `use_regex` is on.
+constexpr std::string_view kByteLevelSplit = R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
+
+// simdjson throws at a missing or mistyped field, and so do these readers; ReadJson catches both.
+[[noreturn]] void Refuse(const auto&... words) { throw std::runtime_error(absl::StrCat(words...)); }
+
+absl::Status ReadJson(std::string_view name, std::string_view text, const auto& read) {
+  try {
+    simdjson::dom::parser parser;
+    read(Json(parser.parse(text.data(), text.size())));
+    return absl::OkStatus();
+  } catch (const std::exception& error) {
+    return absl::InvalidArgumentError(absl::StrCat(name, ": ", error.what()));
+  }
+}
+
+// Null counts as absent.
+std::optional<Json> Field(Json object, std::string_view key) {
+  Json value;
+  if (object[key].get(value) != simdjson::SUCCESS || value.is_null()) return std::nullopt;
+  return value;
+}
+
+Json Required(Json object, std::string_view key) {
+  const std::optional<Json> value = Field(object, key);
+  if (!value) Refuse("`", key, "` is missing");
+  return *value;
+}
+
+std::string_view TypeOf(Json object) { return Required(object, "type"); }
+
+bool Flag(Json object, std::string_view key, bool otherwise = false) {
+  const std::optional<Json> value = Field(object, key);
+  return value ? bool(*value) : otherwise;
+}
+
+void RefuseOptions(Json object, std::string_view owner, std::initializer_list<std::string_view> keys) {
+  for (const std::string_view key : keys) {
+    const std::optional<Json> value = Field(object, key);
+    const std::string text = value ? simdjson::minify(*value) : "false";
+    if (text != "false" && text != R"("")") Refuse(owner, " with ", key, " = ", text, " is not supported");
+  }
+}
+
+// Calls `read` on each step of the stage `key`, through any Sequence.
+void ForEachStep(std::optional<Json> stage, std::string_view list_key, const auto& read) {
+  if (!stage) return;
+  if (TypeOf(*stage) != "Sequence") return read(*stage);
+  for (const Json step : JsonArray(Required(*stage, list_key))) ForEachStep(step, list_key, read);
+}
+
+void ReadPreTokenizer(Json root, TokenizerFiles& files) {
+  bool byte_level = false;
+  ForEachStep(Field(root, "pre_tokenizer"), "pretokenizers", [&](Json step) {
+    const std::string_view type = TypeOf(step);
+    if (byte_level) Refuse("the pre_tokenizer ", type, " after ByteLevel is not supported");
+    if (type == "Split") {
+      const std::string_view behavior = Required(step, "behavior");
+      if (behavior != "Isolated") Refuse("Split with behavior ", behavior, " is not supported");
+      RefuseOptions(step, type, {"invert"});
+      files.splits.emplace_back(std::string_view(Required(Required(step, "pattern"), "Regex")));
+    } else if (type == "Digits") {
+      files.splits.emplace_back(Flag(step, "individual_digits") ? R"(\p{N})" : R"(\p{N}+)");
+    } else if (type == "ByteLevel") {
+      RefuseOptions(step, type, {"add_prefix_space"});
+      if (Flag(step, "use_regex", true)) files.splits.emplace_back(kByteLevelSplit);
+      byte_level = true;
+    } else {
+      Refuse("the pre_tokenizer ", type, " is not supported");
+    }
+  });
+  if (!byte_level) Refuse("a pre_tokenizer without ByteLevel is not supported");
+}
+
+void ReadPipeline(Json root, TokenizerFiles& files) {
+  ForEachStep(Field(root, "normalizer"), "normalizers", [&](Json step) {
+    if (TypeOf(step) != "NFC") Refuse("the normalizer ", TypeOf(step), " is not supported");
+    files.nfc = true;
+  });
+  ReadPreTokenizer(root, files);
+  ForEachStep(Field(root, "post_processor"), "processors", [](Json step) {
+    const bool adds_nothing = TypeOf(step) == "ByteLevel" ||
+                              (TypeOf(step) == "TemplateProcessing" && JsonArray(Required(step, "single")).size() == 1);
+    if (!adds_nothing) Refuse("the post_processor ", TypeOf(step), ", which adds tokens, is not supported");
+  });
+  ForEachStep(Field(root, "decoder"), "decoders", [](Json step) {
+    if (TypeOf(step) != "ByteLevel") Refuse("the decoder ", TypeOf(step), " is not supported");
+  });
+}
+
+// The file spells a printable byte as its Latin-1 character, and the others in order from U+0100.
+// Maps those characters back to bytes, and any other to -1.
+constexpr auto kSpelledBytes = [] {
+  std::array<int, 0x144> bytes;
+  bytes.fill(-1);
+  for (int byte = 0, next = 0x100; byte < 256; ++byte) {
+    const bool printable = (byte > 0x20 && byte < 0x7F) || (byte > 0xA0 && byte != 0xAD);
+    bytes[printable ? byte : next++] = byte;
+  }
+  return bytes;
+}();
+
+// A token that is not spelled so, as an added one may be, stands for itself.
+std::string TokenBytes(std::string_view spelling) {
+  std::string bytes;
+  for (size_t i = 0; i < spelling.size(); ++i) {
+    size_t code_point = static_cast<uint8_t>(spelling[i]);
+    if (code_point >= 0x80) code_point = (code_point & 0x3F) << 6 | (spelling[++i] & 0x3F);
+    if (code_point >= kSpelledBytes.size() || kSpelledBytes[code_point] < 0) return std::string(spelling);
+    bytes += static_cast<char>(kSpelledBytes[code_point]);
+  }
+  return bytes;
+}
+
+void SetToken(int64_t id, std::string bytes, TokenizerFiles& files) {
+  if (id < 0 || id >= kMaxTokens) Refuse("the token id ", id, " is outside 0 to ", kMaxTokens - 1);
+  if (id >= std::ssize(files.tokens)) files.tokens.resize(id + 1);
+  files.tokens[id] = std::move(bytes);
+}
+
+void ReadModel(Json model, TokenizerFiles& files) {
+  if (TypeOf(model) != "BPE") Refuse("the model ", TypeOf(model), " is not supported");
+  RefuseOptions(model, "BPE",
+                {"dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback", "ignore_merges"});
+  const JsonObject vocabulary = Required(model, "vocab");
+  absl::flat_hash_map<std::string_view, int32_t> ids(vocabulary.size());
+  files.byte_tokens.fill(-1);
+  for (const auto [spelling, number] : vocabulary) {
+    const int64_t id = number;
+    SetToken(id, TokenBytes(spelling), files);
+    if (files.tokens[id].size() == 1) files.byte_tokens[static_cast<uint8_t>(files.tokens[id][0])] = id;
+    ids[spelling] = id;
+  }
+
+  const auto id_of = [&](std::string_view spelling) {
+    const auto found = ids.find(spelling);
+    if (found == ids.end()) Refuse("a merge needs the token `", spelling, "`, which vocab lacks");
+    return found->second;
+  };
+  for (const Json merge : JsonArray(Required(model, "merges"))) {
+    using Pair = std::pair<std::string_view, std::string_view>;
+    const auto [left, right] = merge.is_string() ? Pair(absl::StrSplit(std::string_view(merge), ' '))
+                                                 : Pair(merge.at(0).get_string(), merge.at(1).get_string());
+    files.merges.push_back({id_of(left), id_of(right), id_of(absl::StrCat(left, right))});
+  }
+}
+
+void AddToken(int64_t id, Json token, TokenizerFiles& files) {
+  const std::string_view content = Required(token, "content");
+  if (content.empty() || content.size() > kMaxAddedTokenBytes) {
+    Refuse("the added token ", id, " must have 1 to ", kMaxAddedTokenBytes, " bytes");
+  }
+  RefuseOptions(token, absl::StrCat("the added token ", content), {"single_word", "lstrip", "rstrip"});
+  SetToken(id, std::string(content), files);
+  files.added.push_back({static_cast<int32_t>(id), Flag(token, "special"), Flag(token, "normalized")});
+}
+
+void ReadTokenizer(Json root, TokenizerFiles& files) {
+  ReadPipeline(root, files);
+  ReadModel(Required(root, "model"), files);
+  if (const std::optional<Json> added = Field(root, "added_tokens")) {
+    for (const Json token : JsonArray(*added)) AddToken(Required(token, "id"), token, files);
+  }
+}
+
+void ReadConfig(Json root, TokenizerFiles& files) {
+  if (const std::optional<Json> added = Field(root, "added_tokens_decoder")) {
+    for (const auto [key, token] : JsonObject(*added)) {
+      int64_t id = 0;
+      if (!absl::SimpleAtoi(key, &id)) Refuse("added_tokens_decoder has `", key, "` for a token id");
+      if (id < 0 || id >= std::ssize(files.tokens) || files.tokens[id].empty()) AddToken(id, token, files);
+    }
+  }
+  for (const char* name : {"bos_token", "eos_token", "pad_token", "unk_token"}) {
+    if (const std::optional<Json> token = Field(root, name)) {
+      files.named_tokens[name] = std::string_view(token->is_string() ? *token : Required(*token, "content"));
+    }
+  }
+  const std::optional<Json> chat_template = Field(root, "chat_template");
+  if (chat_template && !chat_template->is_string()) Refuse("a list of chat templates is not supported");
+  if (chat_template) files.chat_template = std::string_view(*chat_template);
+}
+
+absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path) {
+  simdjson::padded_string text;
+  if (simdjson::padded_string::load(path.native()).get(text) != simdjson::SUCCESS) {
+    return absl::NotFoundError(absl::StrCat("cannot read ", path.native()));
+  }
+  return std::string(text);
+}
+
+}  // namespace
+
+std::optional<int32_t> TokenizerFiles::FindAdded(std::string_view text) const {
+  const auto found = std::ranges::find_if(added, [&](const AddedToken& token) { return tokens[token.id] == text; });
+  return found == added.end() ? std::nullopt : std::optional(found->id);
+}
+
+bool TokenizerFiles::IsControl(const AddedToken& token) const {
+  return token.special || (tokens[token.id].starts_with('<') && tokens[token.id].ends_with('>'));
+}
+
+absl::StatusOr<TokenizerFiles> ParseTokenizerFiles(std::string_view tokenizer_json, std::string_view config_json) {
+  TokenizerFiles files;
+  ABSL_RETURN_IF_ERROR(ReadJson("tokenizer.json", tokenizer_json, [&](Json root) { ReadTokenizer(root, files); }));
+  ABSL_RETURN_IF_ERROR(ReadJson("tokenizer_config.json", config_json, [&](Json root) { ReadConfig(root, files); }));
+  return files;
+}
+
+absl::StatusOr<TokenizerFiles> ReadTokenizerFiles(const std::filesystem::path& checkpoint) {
+  const auto read_or = [&](std::string_view name, std::string otherwise) -> absl::StatusOr<std::string> {
+    return std::filesystem::exists(checkpoint / name) ? ReadFile(checkpoint / name) : std::move(otherwise);
+  };
+  ABSL_ASSIGN_OR_RETURN(const std::string tokenizer_json, ReadFile(checkpoint / "tokenizer.json"));
+  ABSL_ASSIGN_OR_RETURN(const std::string config_json, read_or("tokenizer_config.json", "{}"));
+  ABSL_ASSIGN_OR_RETURN(TokenizerFiles files, ParseTokenizerFiles(tokenizer_json, config_json));
+  ABSL_ASSIGN_OR_RETURN(files.chat_template, read_or("chat_template.jinja", files.chat_template));
+  return files;
+}
+
+}  // namespace mekong::checkpoint
