@@ -4,6 +4,8 @@ mekong_library(checkpoint
   DEPS mekong_model_proto mekong_planner absl::crc32c hwy::hwy nlohmann_json::nlohmann_json)
 target_compile_options(mekong_checkpoint PRIVATE -O1)
 
+mekong_library(tokenizer_files SOURCES tokenizer_files.cc DEPS mekong_checkpoint simdjson::simdjson)
+
 mekong_library(locate SOURCES hub.cc hub_blobs.cc hub_client.cc locate.cc
   DEPS mekong_checkpoint CURL::libcurl OpenSSL::Crypto indicators::indicators)
 target_compile_options(mekong_locate PRIVATE -O1)

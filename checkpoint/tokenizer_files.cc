@@ -10,6 +10,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "checkpoint/json_file.h"
 
 namespace mekong::checkpoint {
 namespace {
@@ -22,7 +23,8 @@ constexpr int64_t kMaxTokens = 1 << 21;
 constexpr size_t kMaxAddedTokenBytes = 256;
 
 // What ByteLevel splits by when `use_regex` is on.
-constexpr std::string_view kByteLevelSplit = R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
+constexpr std::string_view kByteLevelSplit =
+    R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
 // simdjson throws at a missing or mistyped field, and so do these readers; ReadJson catches both.
 [[noreturn]] void Refuse(const auto&... words) { throw std::runtime_error(absl::StrCat(words...)); }
@@ -102,8 +104,9 @@ void ReadPipeline(Json root, TokenizerFiles& files) {
   });
   ReadPreTokenizer(root, files);
   ForEachStep(Field(root, "post_processor"), "processors", [](Json step) {
-    const bool adds_nothing = TypeOf(step) == "ByteLevel" ||
-                              (TypeOf(step) == "TemplateProcessing" && JsonArray(Required(step, "single")).size() == 1);
+    const bool adds_nothing =
+        TypeOf(step) == "ByteLevel" ||
+        (TypeOf(step) == "TemplateProcessing" && JsonArray(Required(step, "single")).size() == 1);
     if (!adds_nothing) Refuse("the post_processor ", TypeOf(step), ", which adds tokens, is not supported");
   });
   ForEachStep(Field(root, "decoder"), "decoders", [](Json step) {
@@ -144,7 +147,8 @@ void SetToken(int64_t id, std::string bytes, TokenizerFiles& files) {
 void ReadModel(Json model, TokenizerFiles& files) {
   if (TypeOf(model) != "BPE") Refuse("the model ", TypeOf(model), " is not supported");
   RefuseOptions(model, "BPE",
-                {"dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback", "ignore_merges"});
+                {"dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback",
+                 "ignore_merges"});
   const JsonObject vocabulary = Required(model, "vocab");
   absl::flat_hash_map<std::string_view, int32_t> ids(vocabulary.size());
   files.byte_tokens.fill(-1);
@@ -157,7 +161,7 @@ void ReadModel(Json model, TokenizerFiles& files) {
 
   const auto id_of = [&](std::string_view spelling) {
     const auto found = ids.find(spelling);
-    if (found == ids.end()) Refuse("a merge needs the token `", spelling, "`, which vocab lacks");
+    if (found == ids.end()) Refuse("a merge needs the token ", Quoted(spelling), ", which vocab lacks");
     return found->second;
   };
   for (const Json merge : JsonArray(Required(model, "merges"))) {
@@ -190,7 +194,7 @@ void ReadConfig(Json root, TokenizerFiles& files) {
   if (const std::optional<Json> added = Field(root, "added_tokens_decoder")) {
     for (const auto [key, token] : JsonObject(*added)) {
       int64_t id = 0;
-      if (!absl::SimpleAtoi(key, &id)) Refuse("added_tokens_decoder has `", key, "` for a token id");
+      if (!absl::SimpleAtoi(key, &id)) Refuse("added_tokens_decoder has ", Quoted(key), " for a token id");
       if (id < 0 || id >= std::ssize(files.tokens) || files.tokens[id].empty()) AddToken(id, token, files);
     }
   }
@@ -204,18 +208,11 @@ void ReadConfig(Json root, TokenizerFiles& files) {
   if (chat_template) files.chat_template = std::string_view(*chat_template);
 }
 
-absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path) {
-  simdjson::padded_string text;
-  if (simdjson::padded_string::load(path.native()).get(text) != simdjson::SUCCESS) {
-    return absl::NotFoundError(absl::StrCat("cannot read ", path.native()));
-  }
-  return std::string(text);
-}
-
 }  // namespace
 
 std::optional<int32_t> TokenizerFiles::FindAdded(std::string_view text) const {
-  const auto found = std::ranges::find_if(added, [&](const AddedToken& token) { return tokens[token.id] == text; });
+  const auto found =
+      std::ranges::find_if(added, [&](const AddedToken& token) { return tokens[token.id] == text; });
   return found == added.end() ? std::nullopt : std::optional(found->id);
 }
 
@@ -223,10 +220,13 @@ bool TokenizerFiles::IsControl(const AddedToken& token) const {
   return token.special || (tokens[token.id].starts_with('<') && tokens[token.id].ends_with('>'));
 }
 
-absl::StatusOr<TokenizerFiles> ParseTokenizerFiles(std::string_view tokenizer_json, std::string_view config_json) {
+absl::StatusOr<TokenizerFiles> ParseTokenizerFiles(std::string_view tokenizer_json,
+                                                   std::string_view config_json) {
   TokenizerFiles files;
-  ABSL_RETURN_IF_ERROR(ReadJson("tokenizer.json", tokenizer_json, [&](Json root) { ReadTokenizer(root, files); }));
-  ABSL_RETURN_IF_ERROR(ReadJson("tokenizer_config.json", config_json, [&](Json root) { ReadConfig(root, files); }));
+  ABSL_RETURN_IF_ERROR(
+      ReadJson("tokenizer.json", tokenizer_json, [&](Json root) { ReadTokenizer(root, files); }));
+  ABSL_RETURN_IF_ERROR(
+      ReadJson("tokenizer_config.json", config_json, [&](Json root) { ReadConfig(root, files); }));
   return files;
 }
 

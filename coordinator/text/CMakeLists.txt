@@ -11,3 +11,5 @@ set_target_properties(mekong_text PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GRO
 foreach(group jinja json token)
   set_source_files_properties(${${group}_sources} PROPERTIES UNITY_GROUP ${group})
 endforeach()
+
+mekong_library(constraint_compiler SOURCES constraint_compiler.cc DEPS mekong_text)

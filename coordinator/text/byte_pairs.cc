@@ -19,7 +19,8 @@ struct Symbol {
 
 BytePairs::BytePairs(const checkpoint::TokenizerFiles& files) : files_(files), reached_(files.tokens.size()) {
   ranks_.reserve(files.merges.size());
-  for (uint32_t rank = 0; const checkpoint::Merge& merge : files.merges) ranks_[{merge.left, merge.right}] = rank++;
+  for (uint32_t rank = 0; const checkpoint::Merge& merge : files.merges)
+    ranks_[{merge.left, merge.right}] = rank++;
   tokens_.reserve(files.tokens.size());
   for (int32_t id = 0; const std::string& bytes : files.tokens) tokens_.emplace(bytes, id++);
 }
@@ -42,7 +43,8 @@ void BytePairs::Merge(std::string_view word, std::vector<int32_t>& ids) const {
   }
   const int32_t end = symbols.size();
 
-  // Each entry is a merge's rank above its left symbol's index, so that the best comes first, then the leftmost.
+  // Each entry is a merge's rank above its left symbol's index, so that the best comes first, then the
+  // leftmost.
   std::priority_queue<uint64_t, absl::InlinedVector<uint64_t, 2 * kUsualWord>, std::greater<>> queue;
   const auto propose = [&](int32_t left) {
     if (left < 0 || symbols[left].next == end) return;

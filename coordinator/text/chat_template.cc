@@ -30,7 +30,8 @@ absl::StatusOr<SourcedText> CutAtMark(const SourcedText& text) {
 // The turns of a prompt, each of which is <|im_start|>ROLE\n...
 class Turns {
  public:
-  Turns(const Tokenizer& tokenizer, std::span<const int32_t> tokens) : tokenizer_(tokenizer), tokens_(tokens) {
+  Turns(const Tokenizer& tokenizer, std::span<const int32_t> tokens)
+      : tokenizer_(tokenizer), tokens_(tokens) {
     const std::optional<int32_t> start = tokenizer.files().FindAdded("<|im_start|>");
     for (int32_t position = 0; position < std::ssize(tokens); ++position) {
       if (tokens[position] == start) starts_.push_back(position);
@@ -43,7 +44,8 @@ class Turns {
     if (starts_.size() < 2) return {};
     size_t answer = starts_.size() - 1;
     while (answer > 0 && !IsQuestion(answer - 1)) --answer;
-    std::vector<int32_t> forks = {Opening(0).starts_with("system\n") ? starts_[1] : 0, starts_[answer], starts_.back()};
+    std::vector<int32_t> forks = {Opening(0).starts_with("system\n") ? starts_[1] : 0, starts_[answer],
+                                  starts_.back()};
     std::erase(forks, 0);
     forks.erase(std::ranges::unique(forks).begin(), forks.end());
     return forks;
@@ -66,9 +68,11 @@ class Turns {
   std::vector<int32_t> starts_;
 };
 
-ReplyFormat FormatAfter(const checkpoint::TokenizerFiles& files, std::span<const int32_t> last_turn, ChatEnding ending) {
+ReplyFormat FormatAfter(const checkpoint::TokenizerFiles& files, std::span<const int32_t> last_turn,
+                        ChatEnding ending) {
   ReplyFormat format;
-  format.call_syntax = absl::StrContains(files.chat_template, "<function=") ? CallSyntax::kXml : CallSyntax::kJson;
+  format.call_syntax =
+      absl::StrContains(files.chat_template, "<function=") ? CallSyntax::kXml : CallSyntax::kJson;
   const std::optional<int32_t> think = files.FindAdded("<think>"), end_think = files.FindAdded("</think>");
   if (!think || !end_think || ending == ChatEnding::kNone) return format;
   format.may_reason = ending == ChatEnding::kNewReply && absl::StrContains(files.chat_template, "<think>");
@@ -79,7 +83,8 @@ ReplyFormat FormatAfter(const checkpoint::TokenizerFiles& files, std::span<const
 }
 
 bool TakesTools(const checkpoint::TokenizerFiles& files) {
-  return absl::StrContains(files.chat_template, "tools") && files.FindAdded("<tool_call>") && files.FindAdded("</tool_call>");
+  return absl::StrContains(files.chat_template, "tools") && files.FindAdded("<tool_call>") &&
+         files.FindAdded("</tool_call>");
 }
 
 }  // namespace
@@ -94,29 +99,33 @@ absl::StatusOr<std::unique_ptr<ChatTemplate>> ChatTemplate::Load(const Tokenizer
   chat->template_ = std::make_unique<jinja::Template>(std::move(parsed));
 
   // Some templates raise at a system message that is not the first, and some drop it.
-  const Json probe = {{{"role", "user"}, {"content", "Hello"}}, {{"role", "system"}, {"content", "LATE_SYSTEM"}}};
+  const Json probe = {{{"role", "user"}, {"content", "Hello"}},
+                      {{"role", "system"}, {"content", "LATE_SYSTEM"}}};
   const absl::StatusOr<SourcedText> text = chat->RenderText(probe, {}, {}, ChatEnding::kNewReply);
   chat->takes_late_system_ = text.ok() && absl::StrContains(text->bytes(), "LATE_SYSTEM");
   return chat;
 }
 
-absl::StatusOr<SourcedText> ChatTemplate::RenderText(const Json& messages, const Json& tools, const Json& variables,
-                                                     ChatEnding ending) const {
+absl::StatusOr<SourcedText> ChatTemplate::RenderText(const Json& messages, const Json& tools,
+                                                     const Json& variables, ChatEnding ending) const {
   const bool continues = ending == ChatEnding::kContinueMessage;
-  ABSL_ASSIGN_OR_RETURN(jinja::Value message_list, ReadMessages(messages, {takes_late_system_, continues ? kContinueHere : ""}));
+  ABSL_ASSIGN_OR_RETURN(jinja::Value message_list,
+                        ReadMessages(messages, {takes_late_system_, continues ? kContinueHere : ""}));
   ABSL_ASSIGN_OR_RETURN(jinja::Value tool_list, ReadTools(tools));
   ABSL_ASSIGN_OR_RETURN(jinja::Dict all, ReadVariables(variables));
   all.emplace_back(jinja::Word("messages"), std::move(message_list));
   all.emplace_back(jinja::Word("tools"), std::move(tool_list));
   all.emplace_back(jinja::Word("add_generation_prompt"), ending == ChatEnding::kNewReply);
-  for (const auto& [name, text] : tokenizer_.files().named_tokens) Assign(all, jinja::Word(name), jinja::Word(text));
+  for (const auto& [name, text] : tokenizer_.files().named_tokens)
+    Assign(all, jinja::Word(name), jinja::Word(text));
   ABSL_ASSIGN_OR_RETURN(SourcedText text, template_->Render(all));
   return continues ? CutAtMark(text) : std::move(text);
 }
 
-absl::StatusOr<ChatPrompt> ChatTemplate::Render(const Json& messages, const Json& tools, const Json& variables,
-                                                ChatEnding ending) const {
-  if (!template_) return absl::InvalidArgumentError("messages: this model has no chat template; send a plain prompt");
+absl::StatusOr<ChatPrompt> ChatTemplate::Render(const Json& messages, const Json& tools,
+                                                const Json& variables, ChatEnding ending) const {
+  if (!template_)
+    return absl::InvalidArgumentError("messages: this model has no chat template; send a plain prompt");
   if (!tools.empty() && !TakesTools(tokenizer_.files())) {
     return absl::InvalidArgumentError("tools: this model's chat template has no tools");
   }

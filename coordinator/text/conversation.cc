@@ -41,7 +41,8 @@ Value ToValue(const Json& json, int depth = 0) {
   if (depth > kMaxJsonDepth) Refuse("nested deeper than ", kMaxJsonDepth);
   if (json.is_string()) return {StringOf(json, "a string"), Source::kUser};
   if (json.is_boolean()) return json.get<bool>();
-  if (json.is_number_float() || (json.is_number_unsigned() && json.get<uint64_t>() > INT64_MAX)) return json.get<double>();
+  if (json.is_number_float() || (json.is_number_unsigned() && json.get<uint64_t>() > INT64_MAX))
+    return json.get<double>();
   if (json.is_number()) return json.get<int64_t>();
   if (json.is_array()) {
     List list;
@@ -50,7 +51,8 @@ Value ToValue(const Json& json, int depth = 0) {
   }
   if (!json.is_object()) return Value::None{};
   Dict dict;
-  for (const auto& [key, item] : json.items()) dict.emplace_back(Value(ToValidUtf8(key), Source::kUser), ToValue(item, depth + 1));
+  for (const auto& [key, item] : json.items())
+    dict.emplace_back(Value(ToValidUtf8(key), Source::kUser), ToValue(item, depth + 1));
   return dict;
 }
 
@@ -70,7 +72,8 @@ std::string ContentOf(const Json& message) {
   std::string text;
   for (const Json& part : content) {
     const std::string& type = StringOf(Member(part, "type"), "a content part's type");
-    if (type != "text" && type != "refusal") Refuse("content parts of type ", ToValidUtf8(type.substr(0, 40)), " are not supported");
+    if (type != "text" && type != "refusal")
+      Refuse("content parts of type ", ToValidUtf8(type.substr(0, 40)), " are not supported");
     text += StringOf(Member(part, type), "a content part's text");
   }
   return text;
@@ -92,9 +95,10 @@ Value ReadCalls(const Json& calls) {
   for (const Json& call : calls) {
     const Json& function = Member(call, "function");
     const Value name(StringOf(Member(function, "name"), "a tool call's function.name"), Source::kUser);
-    list.emplace_back(Dict{{Word("id"), ToValue(Member(call, "id"))},
-                           {Word("type"), Word("function")},
-                           {Word("function"), Dict{{Word("name"), name}, {Word("arguments"), ArgumentsOf(function)}}}});
+    list.emplace_back(
+        Dict{{Word("id"), ToValue(Member(call, "id"))},
+             {Word("type"), Word("function")},
+             {Word("function"), Dict{{Word("name"), name}, {Word("arguments"), ArgumentsOf(function)}}}});
   }
   return list;
 }
@@ -107,9 +111,11 @@ Value ReadMessage(const Json& message, std::string_view role, std::string_view c
     if (!text.is_null()) Assign(dict, Word("reasoning_content"), {StringOf(text, key), Source::kUser});
   }
   for (const std::string_view key : {"name", "tool_call_id"}) {
-    if (const Json& text = Member(message, key); !text.is_null()) Assign(dict, Word(key), {StringOf(text, key), Source::kUser});
+    if (const Json& text = Member(message, key); !text.is_null())
+      Assign(dict, Word(key), {StringOf(text, key), Source::kUser});
   }
-  if (const Json& calls = Member(message, "tool_calls"); !calls.empty()) Assign(dict, Word("tool_calls"), ReadCalls(calls));
+  if (const Json& calls = Member(message, "tool_calls"); !calls.empty())
+    Assign(dict, Word("tool_calls"), ReadCalls(calls));
   return dict;
 }
 
@@ -119,9 +125,12 @@ void CheckTool(const Json& tool) {
   if (!type.is_null() && type != "function") Refuse("type must be function");
   const Json& function = Member(tool, "function");
   const std::string& name = StringOf(Member(function, "name"), "function.name");
-  const auto unfit = [](char c) { return absl::ascii_iscntrl(c) || c == '<' || c == '>' || c == '"' || c == '\\'; };
+  const auto unfit = [](char c) {
+    return absl::ascii_iscntrl(c) || c == '<' || c == '>' || c == '"' || c == '\\';
+  };
   if (name.empty() || name.size() > kMaxToolName || std::ranges::any_of(name, unfit)) {
-    Refuse("function.name must have 1 to ", kMaxToolName, R"( bytes, and no <, >, ", \ or control character)");
+    Refuse("function.name must have 1 to ", kMaxToolName,
+           R"( bytes, and no <, >, ", \ or control character)");
   }
   const Json& parameters = Member(function, "parameters");
   if (!parameters.is_null() && !parameters.is_object()) Refuse("function.parameters must be an object");

@@ -16,7 +16,8 @@ struct MessageOptions {
 
 // `developer` becomes `system`, and those that open the conversation become one. Content becomes a string,
 // and a call's arguments an object.
-absl::StatusOr<jinja::Value> ReadMessages(const nlohmann::ordered_json& messages, const MessageOptions& options);
+absl::StatusOr<jinja::Value> ReadMessages(const nlohmann::ordered_json& messages,
+                                          const MessageOptions& options);
 // None if there are none.
 absl::StatusOr<jinja::Value> ReadTools(const nlohmann::ordered_json& tools);
 absl::StatusOr<jinja::Dict> ReadVariables(const nlohmann::ordered_json& variables);

@@ -12,7 +12,9 @@ namespace mekong::coordinator {
 namespace {
 
 absl::Status CheckLimits(std::string_view text) {
-  const auto exceeds = [](const auto&... words) { return absl::InvalidArgumentError(absl::StrCat("JSON ", words...)); };
+  const auto exceeds = [](const auto&... words) {
+    return absl::InvalidArgumentError(absl::StrCat("JSON ", words...));
+  };
   JsonQuotes quotes;
   std::vector<int> members = {0};  // of each value that is open
   int values = 0;
@@ -23,8 +25,10 @@ absl::Status CheckLimits(std::string_view text) {
     if (opens) members.push_back(0);
     if ((byte == '}' || byte == ']') && members.size() > 1) members.pop_back();
     if (members.size() > kMaxJsonDepth + 1) return exceeds("is nested deeper than ", kMaxJsonDepth);
-    if (byte == ':' && ++members.back() > kMaxJsonMembers) return exceeds("has an object of over ", kMaxJsonMembers, " members");
-    if ((opens || byte == ',') && ++values > kMaxJsonValues) return exceeds("has over ", kMaxJsonValues, " values");
+    if (byte == ':' && ++members.back() > kMaxJsonMembers)
+      return exceeds("has an object of over ", kMaxJsonMembers, " members");
+    if ((opens || byte == ',') && ++values > kMaxJsonValues)
+      return exceeds("has over ", kMaxJsonValues, " values");
   }
   return absl::OkStatus();
 }
@@ -38,7 +42,8 @@ absl::StatusOr<nlohmann::ordered_json> ParseJson(std::string_view text) {
   } catch (const nlohmann::ordered_json::exception& error) {
     // The message starts with the exception's class, and may quote all of a long string.
     const std::string_view message = error.what();
-    return absl::InvalidArgumentError(absl::StrCat("invalid JSON:", ToValidUtf8(message.substr(message.find(']') + 1, 200))));
+    return absl::InvalidArgumentError(
+        absl::StrCat("invalid JSON:", ToValidUtf8(message.substr(message.find(']') + 1, 200))));
   }
 }
 

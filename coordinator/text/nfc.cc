@@ -34,7 +34,8 @@ std::string Normalize(std::string_view cluster) {
   std::vector<int32_t> points;
   for (; !cluster.empty(); cluster.remove_prefix(CharacterLength(cluster[0]))) {
     int32_t parts[8];
-    const auto count = utf8proc_decompose_char(FirstCodePoint(cluster), parts, std::size(parts), kCompose, nullptr);
+    const auto count =
+        utf8proc_decompose_char(FirstCodePoint(cluster), parts, std::size(parts), kCompose, nullptr);
     points.insert(points.end(), parts, parts + count);
   }
   for (auto run = points.begin(); run != points.end();) {
@@ -57,7 +58,8 @@ SourcedText ToNfc(const SourcedText& text) {
   size_t copied = 0;
   for (size_t begin = 0, end = 0; begin < bytes.size(); begin = end) {
     const size_t second = begin + CharacterLength(bytes[begin]);
-    for (end = second; end < bytes.size() && MayJoinPrevious(bytes.substr(end));) end += CharacterLength(bytes[end]);
+    for (end = second; end < bytes.size() && MayJoinPrevious(bytes.substr(end));)
+      end += CharacterLength(bytes[end]);
     const std::string_view cluster = bytes.substr(begin, end - begin);
     if (end == second && !MayChangeAlone(cluster)) continue;
 

@@ -13,7 +13,7 @@ enum class CallSyntax {
 
 // How a reply is to be read. The default suits a prompt that is not a chat: all of it is content.
 struct ReplyFormat {
-  bool keep_special = false;  // special tokens have their text
+  bool keep_special = false;         // special tokens have their text
   bool may_reason = false;           // a reply that opens with <think> has reasoning
   bool starts_in_reasoning = false;  // the prompt has opened it already
   CallSyntax call_syntax = CallSyntax::kXml;

@@ -69,7 +69,8 @@ bool ReplyParser::PushTag(int32_t token, ReplyDelta& delta) {
     reasoning_.text.Finish(delta.reasoning);
     content_.newlines_to_skip = 2;
   } else if (token == call_) {
-    open_call_ = format_.call_syntax == CallSyntax::kXml ? MakeXmlCallParser(*format_.tools) : MakeJsonCallParser();
+    open_call_ =
+        format_.call_syntax == CallSyntax::kXml ? MakeXmlCallParser(*format_.tools) : MakeJsonCallParser();
     call_decoder_ = {};
     unreported_ = tokenizer_.Bytes(token);
   }
@@ -77,7 +78,8 @@ bool ReplyParser::PushTag(int32_t token, ReplyDelta& delta) {
 }
 
 void ReplyParser::PushProse(std::string_view bytes, ReplyDelta& delta) {
-  in_reasoning_ ? reasoning_.Push(bytes, delta.reasoning, may_stop_) : content_.Push(bytes, delta.content, may_stop_);
+  in_reasoning_ ? reasoning_.Push(bytes, delta.reasoning, may_stop_)
+                : content_.Push(bytes, delta.content, may_stop_);
 }
 
 void ReplyParser::PushCall(std::string_view bytes, ReplyDelta& delta) {

@@ -20,8 +20,8 @@ absl::Status PcreError(std::string_view context, int code) {
 
 absl::StatusOr<Splitter> Splitter::Compile(std::string_view pattern) {
   // PCRE2's own \s also takes U+180E, which Unicode no longer counts as space.
-  const std::string exact =
-      absl::StrReplaceAll(pattern, {{R"(\\)", R"(\\)"}, {R"(\s)", R"(\p{White_Space})"}, {R"(\S)", R"(\P{White_Space})"}});
+  const std::string exact = absl::StrReplaceAll(
+      pattern, {{R"(\\)", R"(\\)"}, {R"(\s)", R"(\p{White_Space})"}, {R"(\S)", R"(\P{White_Space})"}});
   int error = 0;
   PCRE2_SIZE offset = 0;
   pcre2_code* code = pcre2_compile(reinterpret_cast<PCRE2_SPTR>(exact.data()), exact.size(),
@@ -33,7 +33,8 @@ absl::StatusOr<Splitter> Splitter::Compile(std::string_view pattern) {
   return splitter;
 }
 
-absl::Status Splitter::Split(std::string_view text, absl::FunctionRef<absl::Status(std::string_view)> take_piece) const {
+absl::Status Splitter::Split(std::string_view text,
+                             absl::FunctionRef<absl::Status(std::string_view)> take_piece) const {
   thread_local const std::unique_ptr<pcre2_match_data, void (*)(pcre2_match_data*)> match(
       pcre2_match_data_create(1, nullptr), pcre2_match_data_free);
   const PCRE2_SIZE* bounds = pcre2_get_ovector_pointer(match.get());
@@ -43,7 +44,9 @@ absl::Status Splitter::Split(std::string_view text, absl::FunctionRef<absl::Stat
     if (result == PCRE2_ERROR_NOMATCH) return take_piece(text.substr(done));
     if (result < 0) return PcreError("cannot split the text into words", result);
     const size_t begin = bounds[0], end = bounds[1];
-    if (begin > done) ABSL_RETURN_IF_ERROR(take_piece(text.substr(done, begin - done)));
+    if (begin > done) {
+      ABSL_RETURN_IF_ERROR(take_piece(text.substr(done, begin - done)));
+    }
     ABSL_RETURN_IF_ERROR(take_piece(text.substr(begin, end - begin)));
     done = end;
   }

@@ -16,7 +16,8 @@ class Splitter {
   static absl::StatusOr<Splitter> Compile(std::string_view pattern);
 
   // `text` is valid UTF-8. No piece is empty.
-  absl::Status Split(std::string_view text, absl::FunctionRef<absl::Status(std::string_view)> take_piece) const;
+  absl::Status Split(std::string_view text,
+                     absl::FunctionRef<absl::Status(std::string_view)> take_piece) const;
 
  private:
   std::shared_ptr<pcre2_real_code_8> code_;

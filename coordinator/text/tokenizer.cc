@@ -10,7 +10,6 @@
 #include "coordinator/text/utf8.h"
 
 namespace mekong::coordinator {
-namespace {
 
 using checkpoint::AddedToken;
 using checkpoint::TokenizerFiles;
@@ -23,7 +22,9 @@ class AddedTokenFinder {
     for (const AddedToken& token : files.added) {
       if (token.normalized != normalized) continue;
       const std::string_view text = files.tokens[token.id];
-      const Source needs = token.special ? Source::kTemplate : files.IsControl(token) ? Source::kApplication : Source::kUser;
+      const Source needs = token.special            ? Source::kTemplate
+                           : files.IsControl(token) ? Source::kApplication
+                                                    : Source::kUser;
       by_first_byte_[static_cast<uint8_t>(text[0])].push_back({text, token.id, needs});
     }
     for (std::vector<Entry>& entries : by_first_byte_) {
@@ -56,8 +57,8 @@ class AddedTokenFinder {
   const Entry* MatchAt(const SourcedText& text, size_t at) const {
     for (const Entry& entry : by_first_byte_[static_cast<uint8_t>(text.bytes()[at])]) {
       size_t length = 0;
-      while (length < entry.text.size() && at + length < text.size() && text.source(at + length) >= entry.needs &&
-             text.bytes()[at + length] == entry.text[length]) {
+      while (length < entry.text.size() && at + length < text.size() &&
+             text.source(at + length) >= entry.needs && text.bytes()[at + length] == entry.text[length]) {
         ++length;
       }
       if (length == entry.text.size()) return &entry;
@@ -68,24 +69,28 @@ class AddedTokenFinder {
   std::array<std::vector<Entry>, 256> by_first_byte_;  // longest first
 };
 
-}  // namespace
-
 class Tokenizer::Encoder {
  public:
   Encoder(const TokenizerFiles& files, std::vector<Splitter> splitters)
-      : raw_tokens_(files, false), nfc_(files.nfc), normal_tokens_(files, true), splitters_(std::move(splitters)), pairs_(files) {}
+      : raw_tokens_(files, false),
+        nfc_(files.nfc),
+        normal_tokens_(files, true),
+        splitters_(std::move(splitters)),
+        pairs_(files) {}
 
   absl::Status Encode(const SourcedText& text, Ids& ids) const {
     return raw_tokens_.Encode(text, ids, [&](const SourcedText& raw) {
-      return normal_tokens_.Encode(nfc_ ? ToNfc(raw) : raw, ids,
-                                   [&](const SourcedText& normal) { return EncodePiece(normal.bytes(), 0, ids); });
+      return normal_tokens_.Encode(nfc_ ? ToNfc(raw) : raw, ids, [&](const SourcedText& normal) {
+        return EncodePiece(normal.bytes(), 0, ids);
+      });
     });
   }
 
  private:
   absl::Status EncodePiece(std::string_view piece, size_t splitter, Ids& ids) const {
     if (splitter < splitters_.size()) {
-      return splitters_[splitter].Split(piece, [&](std::string_view part) { return EncodePiece(part, splitter + 1, ids); });
+      return splitters_[splitter].Split(
+          piece, [&](std::string_view part) { return EncodePiece(part, splitter + 1, ids); });
     }
     pairs_.Encode(piece, ids);
     return absl::OkStatus();
@@ -144,7 +149,8 @@ Ids Tokenizer::EndTokens() const {
   Ids ids;
   for (const AddedToken& token : files_.added) {
     const std::string_view text = Bytes(token.id);
-    if (text == "<|im_end|>" || text == "<|endoftext|>" || (eos != files_.named_tokens.end() && text == eos->second)) {
+    if (text == "<|im_end|>" || text == "<|endoftext|>" ||
+        (eos != files_.named_tokens.end() && text == eos->second)) {
       ids.push_back(token.id);
     }
   }

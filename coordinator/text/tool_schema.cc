@@ -33,7 +33,8 @@ unsigned UnionOver(const Json& list, const auto& types_of) {
 unsigned Visit(const Json& root, const Json& schema, int& visits) {
   if (++visits > kMaxVisits) return kAnyType;
   const auto visit = [&](const Json& part) { return Visit(root, part, visits); };
-  unsigned types = UnionOver(Member(schema, "type"), TypeNamed) & UnionOver(Member(schema, "enum"), TypeOfValue);
+  unsigned types =
+      UnionOver(Member(schema, "type"), TypeNamed) & UnionOver(Member(schema, "enum"), TypeOfValue);
   if (schema.contains("const")) types &= TypeOfValue(schema["const"]);
   types &= UnionOver(Member(schema, "anyOf"), visit) & UnionOver(Member(schema, "oneOf"), visit);
   for (const Json& part : Member(schema, "allOf")) types &= visit(part);

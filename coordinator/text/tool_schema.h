@@ -21,11 +21,13 @@ enum JsonType : unsigned {
 const nlohmann::ordered_json* FindFunction(const nlohmann::ordered_json& tools, std::string_view name);
 
 // What "#" or "#/..." names in `root`; null for any other reference.
-const nlohmann::ordered_json* ResolveReference(const nlohmann::ordered_json& root, const nlohmann::ordered_json& reference);
+const nlohmann::ordered_json* ResolveReference(const nlohmann::ordered_json& root,
+                                               const nlohmann::ordered_json& reference);
 
 // The types that `schema`, a part of `root`, allows.
 unsigned TypesOf(const nlohmann::ordered_json& root, const nlohmann::ordered_json& schema);
 // Likewise for a parameter. One that is not declared may have any type.
-unsigned ParameterTypes(const nlohmann::ordered_json& tools, std::string_view function, std::string_view parameter);
+unsigned ParameterTypes(const nlohmann::ordered_json& tools, std::string_view function,
+                        std::string_view parameter);
 
 }  // namespace mekong::coordinator

@@ -20,13 +20,15 @@ constexpr size_t kMaxBlanks = 16;  // between two tags
 constexpr struct {
   std::string_view spelling, json;
   JsonType type;
-} kWords[] = {{"true", "true", kBooleanType},   {"True", "true", kBooleanType}, {"false", "false", kBooleanType},
-              {"False", "false", kBooleanType}, {"null", "null", kNullType},    {"None", "null", kNullType}};
+} kWords[] = {{"true", "true", kBooleanType},   {"True", "true", kBooleanType},
+              {"false", "false", kBooleanType}, {"False", "false", kBooleanType},
+              {"null", "null", kNullType},      {"None", "null", kNullType}};
 
 unsigned TypeStartedBy(char first) {
   if (first == '[') return kArrayType;
   if (first == '{') return kObjectType;
-  return first == '-' || absl::ascii_isdigit(first) ? kNumberType : 0;
+  if (first == '-' || absl::ascii_isdigit(first)) return kNumberType;
+  return 0;
 }
 
 // One parameter's text as JSON. A string is passed on as it comes. What may be of another type waits for its
@@ -58,7 +60,8 @@ class ValueWriter {
 
   bool MayBeOtherType() const {
     if (!(types_ & kStringType) || (TypeStartedBy(text_[0]) & types_)) return true;
-    return std::ranges::any_of(kWords, [&](const auto& word) { return (word.type & types_) && word.spelling.starts_with(text_); });
+    return std::ranges::any_of(
+        kWords, [&](const auto& word) { return (word.type & types_) && word.spelling.starts_with(text_); });
   }
 
   std::string_view AsOtherType() const {

@@ -26,7 +26,8 @@ struct Builtin {
   Value (*apply)(In, Args);
 };
 
-Value Apply(std::span<const Builtin> table, std::string_view kind, std::string_view name, In value, Args args) {
+Value Apply(std::span<const Builtin> table, std::string_view kind, std::string_view name, In value,
+            Args args) {
   const auto found = std::ranges::find(table, name, &Builtin::name);
   if (found == table.end()) throw Error(absl::StrCat("the ", kind, " `", name, "` is not supported"));
   return found->apply(value, args);
@@ -123,7 +124,8 @@ Value Map(In value, Args args) {
   List mapped;
   size_t size = 0;
   for (const auto items = value.Items(); const Value& item : *items) {
-    Value result = path.defined() ? Attribute(item, path) : ApplyFilter(args.Get(0, "").Text().bytes(), item, rest);
+    Value result =
+        path.defined() ? Attribute(item, path) : ApplyFilter(args.Get(0, "").Text().bytes(), item, rest);
     CheckSize(size += result.size());
     mapped.push_back(result.defined() ? result : otherwise);
   }
@@ -153,7 +155,8 @@ Value JoinItems(In value, Args args) {
 
 Value Range(In, Args args) {
   const bool from_zero = args.positional.size() == 1;
-  const int64_t stop = args.Get(from_zero ? 0 : 1, "").Integer(), step = args.Get(2, "", int64_t{1}).Integer();
+  const int64_t stop = args.Get(from_zero ? 0 : 1, "").Integer(),
+                step = args.Get(2, "", int64_t{1}).Integer();
   List range;
   for (__int128 i = from_zero ? 0 : args.Get(0, "").Integer(); step > 0 ? i < stop : i > stop; i += step) {
     if (range.size() == kMaxRange) throw Error(absl::StrCat("a range exceeds ", kMaxRange, " items"));
@@ -253,7 +256,8 @@ constexpr Builtin kFunctions[] = {
     {"range", Range},
     {"strftime_now",
      [](In, Args args) -> Value {
-       const std::string now = absl::FormatTime(args.Get(0, "format").Text().bytes(), absl::Now(), absl::LocalTimeZone());
+       const std::string now =
+           absl::FormatTime(args.Get(0, "format").Text().bytes(), absl::Now(), absl::LocalTimeZone());
        return {now, Source::kUser};
      }},
 };
@@ -268,9 +272,13 @@ Value Arguments::Get(size_t index, std::string_view name, Value otherwise) const
   return otherwise;
 }
 
-Value ApplyFilter(std::string_view name, In value, Args args) { return Apply(kFilters, "filter", name, value, args); }
+Value ApplyFilter(std::string_view name, In value, Args args) {
+  return Apply(kFilters, "filter", name, value, args);
+}
 
-bool ApplyTest(std::string_view name, In value, Args args) { return Apply(kTests, "test", name, value, args).Truthy(); }
+bool ApplyTest(std::string_view name, In value, Args args) {
+  return Apply(kTests, "test", name, value, args).Truthy();
+}
 
 Value CallMethod(std::string_view name, In value, Args args) {
   if (value.If<SourcedText>()) return Apply(kStringMethods, "string method", name, value, args);

@@ -41,16 +41,19 @@ class Lexer {
 
   void LexText() {
     size_t length = rest_.find('{');
-    while (length != rest_.npos && Peek(length + 1) != '{' && Peek(length + 1) != '%' && Peek(length + 1) != '#') {
+    while (length != rest_.npos && Peek(length + 1) != '{' && Peek(length + 1) != '%' &&
+           Peek(length + 1) != '#') {
       length = rest_.find('{', length + 1);
     }
-    const bool starts_line = rest_.size() == source_.size() || source_[source_.size() - rest_.size() - 1] == '\n';
+    const bool starts_line =
+        rest_.size() == source_.size() || source_[source_.size() - rest_.size() - 1] == '\n';
     std::string_view text = Take(length);
     if (Peek(2) == '-') {
       text = Strip(text, Ends::kRight);
     } else if (!rest_.empty() && Peek(1) != '{' && Peek(2) != '+') {
       const size_t last_line = text.rfind('\n') + 1;
-      const bool indents_tag = (last_line > 0 || starts_line) && Strip(text.substr(last_line), Ends::kLeft).empty();
+      const bool indents_tag =
+          (last_line > 0 || starts_line) && Strip(text.substr(last_line), Ends::kLeft).empty();
       if (indents_tag) text = text.substr(0, last_line);
     }
     if (!text.empty()) Emit(Token::kText, text);
@@ -152,6 +155,8 @@ std::vector<Token> Lex(std::string_view source) {
   return Lexer(absl::StripSuffix(absl::StripPrefix(lines, "\xEF\xBB\xBF"), "\n")).Run();
 }
 
-void SyntaxError(int line, std::string_view message) { throw Error(absl::StrCat("line ", line, ": ", message)); }
+void SyntaxError(int line, std::string_view message) {
+  throw Error(absl::StrCat("line ", line, ": ", message));
+}
 
 }  // namespace mekong::coordinator::jinja

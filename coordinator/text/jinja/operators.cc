@@ -39,7 +39,8 @@ Value Repeat(const SourcedText& text, int64_t count) {
 }
 
 bool Contains(const Value& container, const Value& item) {
-  if (const auto* text = container.If<SourcedText>()) return text->bytes().find(item.Text().bytes()) != std::string::npos;
+  if (const auto* text = container.If<SourcedText>())
+    return text->bytes().find(item.Text().bytes()) != std::string::npos;
   if (const Dict* dict = container.If<Dict>()) return Find(*dict, item) != nullptr;
   return std::ranges::count(*container.Items(), item) > 0;
 }

@@ -39,8 +39,9 @@ void AppendStringRepr(std::string_view text, std::string& out) {
     } else if (c == '\n' || c == '\r' || c == '\t') {
       out += c == '\n' ? "\\n" : c == '\r' ? "\\r" : "\\t";
     } else {
-      out += c < 0x100 ? absl::StrFormat("\\x%02x", c)
-             : c < 0x10000 ? absl::StrFormat("\\u%04x", c) : absl::StrFormat("\\U%08x", c);
+      out += c < 0x100     ? absl::StrFormat("\\x%02x", c)
+             : c < 0x10000 ? absl::StrFormat("\\u%04x", c)
+                           : absl::StrFormat("\\U%08x", c);
     }
   }
   out += quote;
@@ -142,6 +143,8 @@ SourcedText ToText(const Value& value) {
   return text;
 }
 
-std::string ToJson(const Value& value, const JsonStyle& style) { return Writer(Writer::kJson, style).Run(value); }
+std::string ToJson(const Value& value, const JsonStyle& style) {
+  return Writer(Writer::kJson, style).Run(value);
+}
 
 }  // namespace mekong::coordinator::jinja

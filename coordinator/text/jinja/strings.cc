@@ -10,7 +10,8 @@ namespace {
 
 bool IsSpace(int32_t c) {
   return (c >= '\t' && c <= '\r') || (c >= 0x1C && c <= ' ') || c == 0x85 || c == 0xA0 || c == 0x1680 ||
-         (c >= 0x2000 && c <= 0x200A) || c == 0x2028 || c == 0x2029 || c == 0x202F || c == 0x205F || c == 0x3000;
+         (c >= 0x2000 && c <= 0x200A) || c == 0x2028 || c == 0x2029 || c == 0x202F || c == 0x205F ||
+         c == 0x3000;
 }
 
 std::string_view LastCharacter(std::string_view text) {
@@ -34,7 +35,8 @@ SourcedText PartOf(const SourcedText& text, std::string_view part) {
 
 std::string_view Strip(std::string_view text, Ends ends, std::optional<std::string_view> characters) {
   const auto strips = [&](std::string_view character) {
-    return characters ? characters->find(character) != std::string_view::npos : IsSpace(FirstCodePoint(character));
+    return characters ? characters->find(character) != std::string_view::npos
+                      : IsSpace(FirstCodePoint(character));
   };
   while (ends != Ends::kRight && !text.empty() && strips(text.substr(0, CharacterLength(text[0])))) {
     text.remove_prefix(CharacterLength(text[0]));

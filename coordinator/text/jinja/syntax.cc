@@ -49,7 +49,8 @@ class Parser {
   const Token& Next() { return At(Token::kEnd) ? Peek() : tokens_[next_++]; }
   bool At(Token::Kind kind) const { return Peek().kind == kind; }
   bool At(std::string_view word, size_t ahead = 0) const {
-    return (Peek(ahead).kind == Token::kName || Peek(ahead).kind == Token::kSymbol) && Peek(ahead).text == word;
+    return (Peek(ahead).kind == Token::kName || Peek(ahead).kind == Token::kSymbol) &&
+           Peek(ahead).text == word;
   }
   bool AtAny(Words words) const {
     return std::ranges::any_of(words, [&](std::string_view word) { return At(word); });
@@ -110,7 +111,8 @@ class Parser {
     if (Take("for")) return ParseFor(line);
     if (Take("set")) return ParseSet(line);
     if (Take("macro")) return ParseMacro(line);
-    if (Take("generation")) return {.kind = Statement::kGroup, .line = line, .body = ParseBody("endgeneration")};
+    if (Take("generation"))
+      return {.kind = Statement::kGroup, .line = line, .body = ParseBody("endgeneration")};
     if (Take("break")) return {Statement::kBreak, line};
     if (Take("continue")) return {Statement::kContinue, line};
     SyntaxError(line, absl::StrCat("the tag `", Peek().text, "` is misplaced or not supported"));
@@ -234,7 +236,8 @@ class Parser {
   Expression ParseFiltered() {
     Expression value = ParseSigned();
     while (AtAny({"|", "is"})) {
-      value = Next().text == "is" ? ParseTest(std::move(value)) : WithArguments(Node(kFilter, Name(), std::move(value)));
+      value = Next().text == "is" ? ParseTest(std::move(value))
+                                  : WithArguments(Node(kFilter, Name(), std::move(value)));
     }
     return value;
   }
@@ -280,7 +283,8 @@ class Parser {
       } else if (At("(", 1)) {
         value = WithArguments(Node(kMethod, Name(), std::move(value)));
       } else {
-        value = Node(kIndex, "", std::move(value), At(Token::kNumber) ? ParseNumber() : Literal(Word(Name())));
+        value =
+            Node(kIndex, "", std::move(value), At(Token::kNumber) ? ParseNumber() : Literal(Word(Name())));
       }
     }
     return value;

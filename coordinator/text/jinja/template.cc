@@ -35,7 +35,8 @@ class Scope {
   void Unpack(const std::vector<std::string>& names, const Value& value) {
     if (names.size() == 1) return Set(names[0], value);
     const auto items = value.Items();
-    if (items->size() != names.size()) throw Error(absl::StrCat("expected ", names.size(), " values to unpack"));
+    if (items->size() != names.size())
+      throw Error(absl::StrCat("expected ", names.size(), " values to unpack"));
     for (size_t i = 0; i < names.size(); ++i) Set(names[i], (*items)[i]);
   }
 
@@ -203,7 +204,8 @@ class Interpreter {
 
   static Dict MakeDict(const List& keys_and_values) {
     Dict dict;
-    for (size_t i = 0; i < keys_and_values.size(); i += 2) Assign(dict, keys_and_values[i], keys_and_values[i + 1]);
+    for (size_t i = 0; i < keys_and_values.size(); i += 2)
+      Assign(dict, keys_and_values[i], keys_and_values[i + 1]);
     return dict;
   }
 
@@ -216,7 +218,8 @@ class Interpreter {
     const Value subject = Evaluate(expression.operands[0], scope);
     const Arguments arguments = EvaluateArguments(std::span(expression.operands).subspan(1), scope);
     if (expression.kind == Expression::kTest) return ApplyTest(expression.name, subject, arguments);
-    if (expression.kind == Expression::kMethod) return Charged(CallMethod(expression.name, Charged(subject), arguments));
+    if (expression.kind == Expression::kMethod)
+      return Charged(CallMethod(expression.name, Charged(subject), arguments));
     // Templates take the length of the whole conversation once for each message.
     const bool takes_no_time = expression.name == "length" && subject.If<List>();
     return Charged(ApplyFilter(expression.name, takes_no_time ? subject : Charged(subject), arguments));
@@ -268,7 +271,8 @@ absl::StatusOr<SourcedText> Template::Render(const Dict& variables, int64_t max_
   try {
     return interpreter.Run(block_);
   } catch (const Error& error) {
-    return absl::InvalidArgumentError(absl::StrCat("chat template: line ", interpreter.line(), ": ", error.what()));
+    return absl::InvalidArgumentError(
+        absl::StrCat("chat template: line ", interpreter.line(), ": ", error.what()));
   }
 }
 

@@ -71,8 +71,17 @@ void Value::Include(const Value& element) {
 }
 
 std::string_view Value::TypeName() const {
-  static constexpr std::array kNames = {"an undefined value", "none", "a boolean", "an integer", "a float",
-      "a string", "a list", "a dict", "a loop", "a namespace", "a macro"};
+  static constexpr std::array kNames = {"an undefined value",
+                                        "none",
+                                        "a boolean",
+                                        "an integer",
+                                        "a float",
+                                        "a string",
+                                        "a list",
+                                        "a dict",
+                                        "a loop",
+                                        "a namespace",
+                                        "a macro"};
   return kNames[data_.index()];
 }
 
@@ -131,7 +140,8 @@ bool Value::Truthy() const {
 
 Value Value::At(const Value& key) const {
   if (!defined()) {
-    throw Error(absl::StrCat("an undefined value has no ", key.If<SourcedText>() ? key.Text().bytes() : "items"));
+    throw Error(
+        absl::StrCat("an undefined value has no ", key.If<SourcedText>() ? key.Text().bytes() : "items"));
   }
   if (const Dict* dict = If<Namespace>() ? *If<Namespace>() : If<Dict>()) {
     const Value* value = Find(*dict, key);
@@ -164,7 +174,8 @@ Value Value::Slice(const Value& start, const Value& stop, const Value& step) con
   }
   const std::vector<uint32_t> offsets = CharacterOffsets(Text().bytes());
   SourcedText slice;
-  for (int64_t i = first; inside(i); i += stride) slice.Append(Text(), offsets[i], offsets[i + 1] - offsets[i]);
+  for (int64_t i = first; inside(i); i += stride)
+    slice.Append(Text(), offsets[i], offsets[i + 1] - offsets[i]);
   return slice;
 }
 
