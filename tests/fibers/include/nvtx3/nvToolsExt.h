@@ -1,0 +1,5 @@
+// No profiler listens to host fibers.
+#pragma once
+
+inline int nvtxRangePushA(const char* /*name*/) { return 0; }
+inline int nvtxRangePop() { return 0; }

@@ -1,0 +1,84 @@
+#include "tests/fibers/memory.h"
+
+#include <sanitizer/asan_interface.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+
+#include "absl/log/check.h"
+#include "kernels/types.h"
+
+namespace mekong::fibers {
+namespace {
+
+using kernels::RoundUp;
+
+constexpr size_t kArenaBytes = size_t{256} << 30;
+constexpr size_t kPoisonedBytes = 1 << 20;
+constexpr size_t kGapBytes = 256;
+
+size_t PageBytes() { return sysconf(_SC_PAGESIZE); }
+size_t Span(size_t bytes) { return RoundUp(bytes + kGapBytes, PageBytes()); }
+
+}  // namespace
+
+Memory::Memory()
+    : arena_(static_cast<std::byte*>(
+          mmap(nullptr, kArenaBytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0))) {
+  PCHECK(arena_ != MAP_FAILED);
+}
+
+void* Memory::Allocate(size_t bytes, Kind kind) {
+  CHECK_GT(bytes, 0) << "CUDA gives a null pointer for no bytes";
+  if (bytes > (kind == Kind::kPinned ? kCapacity : FreeBytes())) return nullptr;
+  const size_t span = Span(bytes);
+  std::byte* start = arena_ + used_;
+  if (kind == Kind::kPinned) {
+    start = static_cast<std::byte*>(std::aligned_alloc(PageBytes(), span));
+    std::memset(start, 0xff, std::min(span, kPoisonedBytes));
+  } else {
+    used_ += span;
+    taken_ += bytes;
+    CHECK_LE(used_, kArenaBytes);
+    PCHECK(mprotect(start, span, PROT_READ | PROT_WRITE) == 0);
+    std::memset(start, 0xff, std::min(span, kPoisonedBytes));
+    PCHECK(mprotect(start, span, PROT_NONE) == 0);
+  }
+  ASAN_POISON_MEMORY_REGION(start + bytes, span - bytes);
+  allocations_[start] = {bytes, kind};
+  return start;
+}
+
+void Memory::Free(void* pointer, Kind kind) {
+  const auto entry = allocations_.extract(static_cast<std::byte*>(pointer));
+  CHECK(entry && entry.mapped().kind == kind) << "memory is freed twice, or by the wrong call";
+  if (kind == Kind::kPinned) return std::free(pointer);
+  taken_ -= entry.mapped().bytes;
+  PCHECK(madvise(pointer, Span(entry.mapped().bytes), MADV_DONTNEED) == 0);
+  ASAN_POISON_MEMORY_REGION(pointer, entry.mapped().bytes);
+}
+
+Memory::Kind Memory::KindOf(const void* pointer, size_t bytes) const {
+  const auto* start = static_cast<const std::byte*>(pointer);
+  auto found = allocations_.upper_bound(start);
+  CHECK(found != allocations_.begin() && (--found, start + bytes <= found->first + found->second.bytes))
+      << bytes << " bytes are not within one allocation of device or pinned memory";
+  return found->second.kind;
+}
+
+void Memory::SetReachable(bool reachable) {
+  PCHECK(mprotect(arena_, used_, reachable ? PROT_READ | PROT_WRITE : PROT_NONE) == 0);
+}
+
+void Memory::Fill(void* pointer, int value, size_t bytes) {
+  const bool whole_pages = value == 0 && reinterpret_cast<uintptr_t>(pointer) % PageBytes() == 0;
+  const size_t dropped = whole_pages ? bytes - bytes % PageBytes() : 0;
+  if (dropped > 0) PCHECK(madvise(pointer, dropped, MADV_DONTNEED) == 0);
+  std::memset(static_cast<std::byte*>(pointer) + dropped, value, bytes - dropped);
+}
+
+}  // namespace mekong::fibers

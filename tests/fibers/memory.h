@@ -1,0 +1,39 @@
+// The stand-in GPU's memory. Outside of the stream's own work it is unmapped, so that host code which follows
+// a device pointer crashes as it would beside a real GPU.
+#pragma once
+
+#include <cstddef>
+#include <map>
+
+namespace mekong::fibers {
+
+class Memory {
+ public:
+  enum class Kind { kDevice, kCollective, kPinned };
+  static constexpr size_t kCapacity = size_t{2} << 30;
+
+  Memory();
+
+  // Null if it does not fit. The contents are NaN, as far as that is cheap.
+  void* Allocate(size_t bytes, Kind kind);
+  void Free(void* pointer, Kind kind);
+  size_t FreeBytes() const { return kCapacity - taken_; }
+  // Ends the process unless the range lies within one allocation.
+  Kind KindOf(const void* pointer, size_t bytes) const;
+
+  void SetReachable(bool reachable);
+  // As memset, but zeroed pages take no room.
+  static void Fill(void* pointer, int value, size_t bytes);
+
+ private:
+  struct Allocation {
+    size_t bytes;
+    Kind kind;
+  };
+
+  std::byte* arena_;  // no address is used twice
+  size_t used_ = 0, taken_ = 0;
+  std::map<const std::byte*, Allocation> allocations_;
+};
+
+}  // namespace mekong::fibers

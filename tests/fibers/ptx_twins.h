@@ -1,0 +1,96 @@
+// The functions of kernels/cuda/ptx.h, for the host. That header says what each does.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "kernels/types.h"
+#include "tests/fibers/builtins.h"
+
+namespace mekong::fibers {
+
+void* SharedMemory();
+uint64_t Exchange(uint64_t value, int source_lane);
+void StartProduct(float (*d)[4], int columns, uint64_t a, uint64_t b, bool accumulate, bool fp8);
+void FinishProducts(int pending_groups);
+void FinishCopies(int pending_groups);
+
+}  // namespace mekong::fibers
+
+namespace mekong::kernels::cuda {
+
+template <class T>
+T& Shared() {
+  return *static_cast<T*>(fibers::SharedMemory());
+}
+uint32_t SharedAddress(const void* pointer);
+
+void WaitForPreviousKernel();
+void BarrierSync(int barrier, int threads);
+void BarrierArrive(int barrier, int threads);
+
+template <class T>
+T Shuffle(T value, int lane) {
+  using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
+  return std::bit_cast<T>(static_cast<Bits>(fibers::Exchange(std::bit_cast<Bits>(value), lane & 31)));
+}
+template <class T>
+T ShuffleXor(T value, int mask) {
+  return Shuffle(value, threadIdx.x ^ mask);
+}
+template <class T>
+T ShuffleUp(T value, int distance) {
+  return Shuffle(value, threadIdx.x % 32 >= distance ? threadIdx.x - distance : threadIdx.x);
+}
+uint32_t ReduceMax(uint32_t value);
+uint32_t ReduceAdd(uint32_t value);
+inline uint32_t ReduceMin(uint32_t value) { return ~ReduceMax(~value); }
+inline uint32_t Ballot(bool vote) { return ReduceAdd(uint32_t{vote} << threadIdx.x % 32); }
+
+inline uint4 LoadWeights(const void* global) { return *static_cast<const uint4*>(global); }
+void CopyAsync(void* shared, const void* global, bool valid = true);
+void CommitCopies();
+template <int kPending>
+void WaitForCopies() {
+  fibers::FinishCopies(kPending);
+}
+
+void LoadMatrices(uint32_t (&m)[4], const void* row);
+void LoadMatricesTransposed(uint32_t (&m)[4], const void* row);
+uint32_t Transpose(uint32_t matrix);
+void Mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
+void MmaF16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
+void MmaTf32(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
+
+void PublishToWarpgroups();
+template <int kTiles>
+void BeginWarpgroupMmas(float (&)[kTiles][4]) {}
+template <int kTiles>
+void WarpgroupMma(float (&d)[kTiles][4], uint64_t a, uint64_t b) {
+  fibers::StartProduct(d, 8 * kTiles, a, b, /*accumulate=*/true, /*fp8=*/false);
+}
+inline void WarpgroupMmaFp8(float (&d)[16][4], uint64_t a, uint64_t b, bool accumulate) {
+  fibers::StartProduct(d, 128, a, b, accumulate, /*fp8=*/true);
+}
+void CommitWarpgroupMmas();
+template <int kPending, int kTiles>
+void WaitForWarpgroupMmas(float (&)[kTiles][4]) {
+  fibers::FinishProducts(kPending);
+}
+
+inline uint32_t PackBf16(float low, float high) { return ToBf16(low).bits | uint32_t{ToBf16(high).bits} << 16; }
+inline uint32_t PackF16(float low, float high) {
+  const auto half = [](float value) { return std::bit_cast<uint16_t>(static_cast<_Float16>(value)); };
+  return half(low) | uint32_t{half(high)} << 16;
+}
+uint32_t PackFp8(float low, float high);
+inline uint32_t MultiplyBf16(uint32_t a, uint32_t b) {
+  return PackBf16(__uint_as_float(a << 16) * __uint_as_float(b << 16),
+                  __uint_as_float(a & 0xffff0000) * __uint_as_float(b & 0xffff0000));
+}
+
+inline float FlushToZero(float x) { return std::abs(x) < 0x1p-126f ? std::copysign(0.0f, x) : x; }
+inline float FastExp2(float x) { return FlushToZero(std::exp2(x)); }
+inline float FastReciprocal(float x) { return FlushToZero(1 / FlushToZero(x)); }
+
+}  // namespace mekong::kernels::cuda
