@@ -6,6 +6,9 @@ option(MEKONG_TESTS "Offer the `tests` target" ON)
 
 include(cmake/Conventions.cmake)
 include(cmake/Dependencies.cmake)
+if(MEKONG_CUDA)
+  include(cmake/Cuda.cmake)
+endif()
 
 add_subdirectory(process)
 add_subdirectory(proto)

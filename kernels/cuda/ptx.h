@@ -129,6 +129,74 @@ MEKONG_PTX void MmaTf32(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint
   MEKONG_MMA("m16n8k8.row.col.f32.tf32.tf32.f32");
 }
 
+// ---- Hopper's tensor cores, driven by warpgroups of 4 warps. Other GPUs must not call these ----
+
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#define MEKONG_HOPPER(...) asm volatile(__VA_ARGS__)
+#else
+#define MEKONG_HOPPER(...) __trap()
+#endif
+
+#define MEKONG_FIRST_64                                              \
+  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,"           \
+  "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31," \
+  "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
+  "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define MEKONG_SECOND_64                                                         \
+  "%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,"             \
+  "%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,"             \
+  "%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111," \
+  "%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+#define MEKONG_SUMS_4(i) "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3])
+#define MEKONG_SUMS_16(i) MEKONG_SUMS_4(i), MEKONG_SUMS_4(i + 1), MEKONG_SUMS_4(i + 2), MEKONG_SUMS_4(i + 3)
+#define MEKONG_SUMS_64(i) \
+  MEKONG_SUMS_16(i), MEKONG_SUMS_16(i + 4), MEKONG_SUMS_16(i + 8), MEKONG_SUMS_16(i + 12)
+
+// Keeps the compiler from moving any use of the sums across this point.
+template <int kTiles>
+MEKONG_PTX void Pin(float (&d)[kTiles][4]) {
+#pragma unroll
+  for (int i = 0; i < kTiles; ++i) asm volatile("" : MEKONG_SUMS_4(i)::"memory");
+}
+
+// Goes between a thread's writes to shared memory and the barrier after which a warpgroup reads them.
+MEKONG_PTX void PublishToWarpgroups() { MEKONG_HOPPER("fence.proxy.async.shared::cta;" :: : "memory"); }
+
+template <int kTiles>
+MEKONG_PTX void BeginWarpgroupMmas(float (&d)[kTiles][4]) {
+  Pin(d);
+  MEKONG_HOPPER("wgmma.fence.sync.aligned;" :: : "memory");
+}
+
+// Starts D[64, 8 * tiles] += A[64, 16] * B[8 * tiles, 16]^T in bf16, where `a` and `b` are from Descriptor().
+// Each warp has 16 rows of D, and each d[i] is 8 columns of those, as in Mma.
+MEKONG_PTX void WarpgroupMma(float (&d)[16][4], uint64_t a, uint64_t b) {
+  MEKONG_HOPPER("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" MEKONG_FIRST_64
+                "}, %64, %65, 1, 1, 1, 0, 0;" : MEKONG_SUMS_64(0) : "l"(a),
+                "l"(b));
+}
+MEKONG_PTX void WarpgroupMma(float (&d)[32][4], uint64_t a, uint64_t b) {
+  MEKONG_HOPPER("wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 {" MEKONG_FIRST_64 "," MEKONG_SECOND_64
+                "}, %128, %129, 1, 1, 1, 0, 0;" : MEKONG_SUMS_64(0),
+                MEKONG_SUMS_64(16) : "l"(a), "l"(b));
+}
+// A[64, 32] * B[128, 32]^T in E4M3. Its sums keep only about 14 bits.
+MEKONG_PTX void WarpgroupMmaFp8(float (&d)[16][4], uint64_t a, uint64_t b, bool accumulate) {
+  MEKONG_HOPPER(
+      "{ .reg .pred p; setp.ne.b32 p, %66, 0;"
+      "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" MEKONG_FIRST_64
+      "}, %64, %65, p, 1, 1; }" : MEKONG_SUMS_64(0) : "l"(a),
+      "l"(b), "r"(int{accumulate}));
+}
+
+MEKONG_PTX void CommitWarpgroupMmas() { MEKONG_HOPPER("wgmma.commit_group.sync.aligned;" :: : "memory"); }
+
+template <int kPending, int kTiles>
+MEKONG_PTX void WaitForWarpgroupMmas(float (&d)[kTiles][4]) {
+  MEKONG_HOPPER("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+  Pin(d);
+}
+
 // ---- Numbers. Conversions round to nearest, ties to even ----
 
 MEKONG_PTX uint32_t PackBf16(float low, float high) {
@@ -141,6 +209,17 @@ MEKONG_PTX uint32_t PackF16(float low, float high) {
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
+// Two E4M3 numbers in the low 16 bits, saturating. Only on Hopper.
+MEKONG_PTX uint32_t PackFp8(float low, float high) {
+  uint16_t pair = 0;
+  MEKONG_HOPPER("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+// Pair by pair. Subnormal numbers count in full.
+MEKONG_PTX uint32_t MultiplyBf16(uint32_t a, uint32_t b) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000));
+  return a;
+}
 // These two are good to about 2 units in the last place, and flush subnormal numbers to zero.
 MEKONG_PTX float FastExp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -151,8 +230,14 @@ MEKONG_PTX float FastReciprocal(float x) {
   return x;
 }
 
+#undef MEKONG_FIRST_64
+#undef MEKONG_HOPPER
 #undef MEKONG_MMA
 #undef MEKONG_PTX
+#undef MEKONG_SECOND_64
+#undef MEKONG_SUMS_4
+#undef MEKONG_SUMS_16
+#undef MEKONG_SUMS_64
 
 }  // namespace mekong::kernels::cuda
 

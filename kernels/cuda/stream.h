@@ -17,7 +17,7 @@ inline constexpr int kPortableSharedBytes = 99 * 1024;
 struct Gpu {
   int multiprocessors;
   int shared_bytes;  // the most for one block
-  int capability;    // 90 for 9.0
+  bool hopper;       // the sm_90a code is loaded, not the portable code
 };
 
 struct Grid {
@@ -33,6 +33,11 @@ class Stream {
   virtual ~Stream() = default;
 
   virtual const Gpu& gpu() const = 0;
+
+  // Whether the work just before this op is a Linear's kernel. The op's first kernel may then touch anything
+  // but that Linear's operands before WaitForPreviousKernel(), since a kernel overlaps only the one before
+  // it.
+  virtual bool FollowsProjection() const = 0;
 
   // Memory with any contents, aligned to 256 bytes, that is the op's until its last kernel ends.
   template <class T>

@@ -80,6 +80,13 @@ __device__ inline void StoreBf16x8(Bf16* to, const float (&v)[8]) {
   Store(to, uint4{PackBf16(v[0], v[1]), PackBf16(v[2], v[3]), PackBf16(v[4], v[5]), PackBf16(v[6], v[7])});
 }
 
+// Names an operand of WarpgroupMma: 32 bytes of each row of a tile in shared memory. The tile is aligned to
+// 1,024 bytes, its rows have 128, and the 16-byte chunk c of row r lies at c ^ r % 8.
+__device__ inline uint64_t Descriptor(const void* tile, int first_byte) {
+  constexpr uint64_t kSwizzle128 = 1, kEightRows = 1024 / 16;
+  return kSwizzle128 << 62 | kEightRows << 32 | 1 << 16 | ((SharedAddress(tile) + first_byte) / 16 & 0x3fff);
+}
+
 __device__ inline float FastExp(float x) { return FastExp2(x * kLog2E); }
 __device__ inline float Sigmoid(float x) { return FastReciprocal(1 + FastExp(-x)); }
 __device__ inline float Silu(float x) { return x * Sigmoid(x); }

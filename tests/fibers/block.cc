@@ -18,7 +18,8 @@ constexpr int kStackBytes = 128 * 1024;
 
 // Stacks that all began at a page's end would fight over a few sets of the cache.
 struct StaggeredStack : boost::context::protected_fixedsize_stack {
-  explicit StaggeredStack(int index) : basic_protected_fixedsize_stack(kStackBytes), offset(index % 16 * 256) {}
+  explicit StaggeredStack(int index)
+      : basic_protected_fixedsize_stack(kStackBytes), offset(index % 16 * 256) {}
 
   boost::context::stack_context allocate() {
     boost::context::stack_context stack = basic_protected_fixedsize_stack::allocate();
@@ -122,7 +123,8 @@ void Block::Wake(std::vector<int>& sleepers) {
 
 void Block::Meet(Collective collective, void* operands) {
   Warp& own = warp();
-  if (own.arrived > 0 && own.collective != collective) Fail("a warp's lanes are in different warp-wide calls");
+  if (own.arrived > 0 && own.collective != collective)
+    Fail("a warp's lanes are in different warp-wide calls");
   own.collective = collective;
   const int lane = running_ % kLanes;
   own.operands[lane] = operands;

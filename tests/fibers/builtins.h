@@ -23,9 +23,9 @@ struct dim3 {
   unsigned x, y, z;
 };
 
-#define MEKONG_VECTORS(name, T)                           \
-  struct alignas(8) name##2 { T x, y; };                  \
-  struct alignas(16) name##4 { T x, y, z, w; };           \
+#define MEKONG_VECTORS(name, T)                              \
+  struct alignas(8) name##2 { T x, y; };                     \
+  struct alignas(16) name##4 { T x, y, z, w; };              \
   inline name##2 make_##name##2(T x, T y) { return {x, y}; } \
   inline name##4 make_##name##4(T x, T y, T z, T w) { return {x, y, z, w}; }
 MEKONG_VECTORS(int, int)
@@ -58,16 +58,16 @@ constexpr std::common_type_t<A, B> max(A a, B b) {
 }
 
 // There are none for floats, whose sums would depend on the order of arrival.
-#define MEKONG_ATOMIC(name, result)                    \
-  template <std::integral T>                           \
-  T name(T* target, std::type_identity_t<T> value) {   \
-    return std::exchange(*target, result);             \
+#define MEKONG_ATOMIC(name, result)                  \
+  template <std::integral T>                         \
+  T name(T* target, std::type_identity_t<T> value) { \
+    return std::exchange(*target, result);           \
   }
 MEKONG_ATOMIC(atomicAdd, *target + value)
 MEKONG_ATOMIC(atomicMax, max(*target, value))
 MEKONG_ATOMIC(atomicMin, min(*target, value))
 MEKONG_ATOMIC(atomicOr, *target | value)
-MEKONG_ATOMIC(atomicAnd, *target & value)
+MEKONG_ATOMIC(atomicAnd, *target& value)
 MEKONG_ATOMIC(atomicExch, value)
 #undef MEKONG_ATOMIC
 

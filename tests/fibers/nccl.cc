@@ -132,7 +132,8 @@ struct ncclComm {
   ncclResult_t Exchange(const void* from, size_t stride, void* to, size_t bytes, cudaStream_t stream) {
     KindOf(from, stride * (mesh->ranks() - 1) + bytes);
     const bool in_window = KindOf(to, bytes * mesh->ranks()) == Memory::Kind::kCollective && has_window;
-    Enqueue(stream, Transfer{mesh, static_cast<const std::byte*>(from), stride, static_cast<std::byte*>(to), bytes},
+    Enqueue(stream,
+            Transfer{mesh, static_cast<const std::byte*>(from), stride, static_cast<std::byte*>(to), bytes},
             /*starts_early=*/in_window && stride == 0);
     return Begin();
   }
@@ -160,7 +161,8 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   return ncclSuccess;
 }
 
-ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int ranks, ncclUniqueId id, int rank, ncclConfig_t* config) {
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int ranks, ncclUniqueId id, int rank,
+                                    ncclConfig_t* config) {
   CHECK(!config->blocking);
   *comm = new ncclComm{std::make_shared<Mesh>(id, rank, ranks)};
   return (*comm)->Begin();

@@ -49,8 +49,8 @@ void LoadFour(uint32_t (&m)[4], const void* row) {
       uint16_t matrix[8][8];
       for (int r = 0; r < 8; ++r) std::memcpy(matrix[r], lanes[8 * i + r].row, 16);
       for (int lane = 0; lane < kLanes; ++lane) {
-        lanes[lane].m[i] = kTransposed ? TransposedPair(matrix, lane)
-                                       : reinterpret_cast<const uint32_t*>(matrix)[lane];
+        lanes[lane].m[i] =
+            kTransposed ? TransposedPair(matrix, lane) : reinterpret_cast<const uint32_t*>(matrix)[lane];
       }
     }
   });
@@ -59,7 +59,9 @@ void LoadFour(uint32_t (&m)[4], const void* row) {
 // Each format gives the `part`th number of a register.
 struct Bf16Format {
   static constexpr int kParts = 2;
-  static float Decode(uint32_t bits, int part) { return __uint_as_float(part ? bits & 0xffff0000 : bits << 16); }
+  static float Decode(uint32_t bits, int part) {
+    return __uint_as_float(part ? bits & 0xffff0000 : bits << 16);
+  }
 };
 struct F16Format {
   static constexpr int kParts = 2;
@@ -194,7 +196,9 @@ void StartProduct(float (*d)[4], int columns, uint64_t a, uint64_t b, bool accum
     const int first_row = threadIdx.x / kLanes % 4 * 16;
     Product product = {{}, first_row, first.columns, first.a, first.b, first.accumulate};
     for (int lane = 0; lane < kLanes; ++lane) product.d[lane] = lanes[lane].d;
-    const auto run = [product, fp8 = first.fp8] { fp8 ? product.Run<Fp8Format>() : product.Run<Bf16Format>(); };
+    const auto run = [product, fp8 = first.fp8] {
+      fp8 ? product.Run<Fp8Format>() : product.Run<Bf16Format>();
+    };
     Block& block = Block::Current();
     if (block.eager()) return run();
     block.warp().products.emplace_back(block.warp().product_groups, run);
@@ -256,7 +260,8 @@ void LoadMatricesTransposed(uint32_t (&m)[4], const void* row) { fibers::LoadFou
 uint32_t Transpose(uint32_t matrix) {
   fibers::Together(matrix, [](fibers::Lanes<uint32_t> lanes) {
     uint16_t whole[8][8];
-    for (int lane = 0; lane < fibers::kLanes; ++lane) std::memcpy(&whole[lane / 4][lane % 4 * 2], &lanes[lane], 4);
+    for (int lane = 0; lane < fibers::kLanes; ++lane)
+      std::memcpy(&whole[lane / 4][lane % 4 * 2], &lanes[lane], 4);
     for (int lane = 0; lane < fibers::kLanes; ++lane) lanes[lane] = fibers::TransposedPair(whole, lane);
   });
   return matrix;

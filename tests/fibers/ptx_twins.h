@@ -78,7 +78,9 @@ void WaitForWarpgroupMmas(float (&)[kTiles][4]) {
   fibers::FinishProducts(kPending);
 }
 
-inline uint32_t PackBf16(float low, float high) { return ToBf16(low).bits | uint32_t{ToBf16(high).bits} << 16; }
+inline uint32_t PackBf16(float low, float high) {
+  return ToBf16(low).bits | uint32_t{ToBf16(high).bits} << 16;
+}
 inline uint32_t PackF16(float low, float high) {
   const auto half = [](float value) { return std::bit_cast<uint16_t>(static_cast<_Float16>(value)); };
   return half(low) | uint32_t{half(high)} << 16;

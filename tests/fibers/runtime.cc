@@ -180,12 +180,14 @@ cudaError_t Launch(const cudaLaunchConfig_t& config, const void* kernel, std::fu
       << "a grid of " << grid.x << " x " << grid.y << " x " << grid.z;
   CHECK(block.x > 0 && block.x <= kMaxThreads && block.x % kLanes == 0 && block.y == 1 && block.z == 1)
       << "a block of " << block.x << " threads";
-  CHECK_LE(config.dynamicSmemBytes, gpu->shared_limits.try_emplace(kernel, kDefaultSharedBytes).first->second);
+  CHECK_LE(config.dynamicSmemBytes,
+           gpu->shared_limits.try_emplace(kernel, kDefaultSharedBytes).first->second);
   const bool early = config.numAttrs > 0 && config.attrs->val.programmaticStreamSerializationAllowed;
   CHECK(!early || Capability() >= 90) << "the portable kernels cannot wait for the previous one";
-  gpu->Push(config.stream, {.kernel = std::make_shared<Kernel>(Kernel{
-                                kernel, std::move(body), grid, static_cast<int>(block.x),
-                                static_cast<int>(config.dynamicSmemBytes), early})});
+  gpu->Push(
+      config.stream,
+      {.kernel = std::make_shared<Kernel>(Kernel{kernel, std::move(body), grid, static_cast<int>(block.x),
+                                                 static_cast<int>(config.dynamicSmemBytes), early})});
   return cudaSuccess;
 }
 
@@ -217,8 +219,8 @@ cudaError_t cudaSetDevice(int device) {
   return device >= 0 && device < kDevices ? Give(&current_device, device) : cudaErrorInvalidDevice;
 }
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int /*device*/) {
-  return Give(properties,
-              {"CUDA on host fibers", Capability() / 10, 0, kMultiprocessors, static_cast<size_t>(SharedBytes())});
+  return Give(properties, {"CUDA on host fibers", Capability() / 10, 0, kMultiprocessors,
+                           static_cast<size_t>(SharedBytes())});
 }
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* /*kernel*/) {
   return Give(attributes, {Capability()});
@@ -233,7 +235,9 @@ cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   *total = Memory::kCapacity;
   return Give(free, LockedGpu()->memory.FreeBytes());
 }
-cudaError_t cudaMalloc(void** pointer, size_t bytes) { return Allocate(pointer, bytes, Memory::Kind::kDevice); }
+cudaError_t cudaMalloc(void** pointer, size_t bytes) {
+  return Allocate(pointer, bytes, Memory::Kind::kDevice);
+}
 cudaError_t cudaMallocHost(void** pointer, size_t bytes) {
   return Allocate(pointer, bytes, Memory::Kind::kPinned);
 }
@@ -249,7 +253,8 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
                             cudaStream_t stream) {
   KindOf(to, bytes);
   KindOf(from, bytes);
-  CHECK_GE(std::abs(static_cast<char*>(to) - static_cast<const char*>(from)), bytes) << "a copy overlaps itself";
+  CHECK_GE(std::abs(static_cast<char*>(to) - static_cast<const char*>(from)), bytes)
+      << "a copy overlaps itself";
   return Do(stream, [=] { std::memcpy(to, from, bytes); });
 }
 
@@ -296,7 +301,8 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
   CHECK(stream->capture) << "no capture has begun";
   return Give(graph, stream->capture.release());
 }
-cudaError_t cudaGraphInstantiate(cudaGraphExec_t* executable, cudaGraph_t graph, unsigned long long /*flags*/) {
+cudaError_t cudaGraphInstantiate(cudaGraphExec_t* executable, cudaGraph_t graph,
+                                 unsigned long long /*flags*/) {
   return Give(executable, new CUgraphExec_st{*graph});
 }
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {

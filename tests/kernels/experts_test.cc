@@ -38,6 +38,8 @@ class ExpertsTest : public OpTest, public testing::WithParamInterface<PhaseAndFo
     router_ = Normal(mixture.rows * (mixture.experts + 1));
   }
 
+  bool Rounds(const TestWeight& weight) { return RoundsInputs(device(), std::get<0>(GetParam()), weight); }
+
   float* Logits(int row) { return &router_[row * (mixture_.experts + 1)]; }
 
   std::vector<float> RunRows(int first, int count) {
@@ -53,8 +55,9 @@ class ExpertsTest : public OpTest, public testing::WithParamInterface<PhaseAndFo
   std::vector<float> ReferenceRow(int row) {
     std::vector<float> sum(kHidden);
     const auto add = [&](double weight, const TestWeight& up, const TestWeight& down, int matrix) {
-      const std::vector<float> hidden = ToFloats(ToBf16s(ReferenceLinear(&in_[row * kHidden], up, matrix)));
-      const std::vector<float> out = ReferenceLinear(hidden.data(), down, matrix);
+      const std::vector<float> hidden =
+          ToFloats(ToBf16s(ReferenceLinear(&in_[row * kHidden], up, Rounds(up), matrix)));
+      const std::vector<float> out = ReferenceLinear(hidden.data(), down, Rounds(down), matrix);
       for (int i = 0; i < kHidden; ++i) sum[i] += weight * out[i];
     };
 
@@ -79,8 +82,8 @@ class ExpertsTest : public OpTest, public testing::WithParamInterface<PhaseAndFo
     std::vector<float> expected;
     for (int row = 0; row < mixture_.rows; ++row)
       std::ranges::copy(ReferenceRow(row), std::back_inserter(expected));
-    // The absolute part allows for hidden values that round the other way.
-    EXPECT_TRUE(AllNear(RunRows(0, mixture_.rows), expected, 4e-3f, 0x1p-8f));
+    // The absolute part allows for hidden values that round the other way, which costs more in FP8.
+    EXPECT_TRUE(AllNear(RunRows(0, mixture_.rows), expected, Rounds(up_) ? 4e-2f : 4e-3f, 0x1p-8f));
   }
 
   void ExpectReference(const Mixture& mixture) {

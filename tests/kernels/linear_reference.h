@@ -1,6 +1,7 @@
 // What the tests of Linear and Experts share.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <string>
 #include <tuple>
@@ -24,11 +25,32 @@ inline std::string PhaseAndFormatName(const testing::TestParamInfo<PhaseAndForma
 
 inline double ReferenceSigmoid(double x) { return 1 / (1 + std::exp(-x)); }
 
+// Whether a product by this weight first rounds its inputs to FP8, as Hopper's tensor cores need.
+inline bool RoundsInputs(const Device& device, Phase phase, const TestWeight& weight) {
+  return phase == Phase::kPrefill && weight.weight.shape.format == WeightFormat::kFp8 &&
+         device.Name().find("sm_90a") != std::string::npos;
+}
+
+// One row in E4M3, times the power of two that brings its largest value between 128 and 256.
+inline std::vector<float> RoundedToFp8(std::vector<float> row) {
+  float largest = 0x1p-100f;
+  for (const float value : row) largest = std::max(largest, std::abs(value));
+  const int least_exponent = std::ilogb(largest) - 7 - 6;
+  for (float& value : row) {
+    const float unit = std::ldexp(1.0f, std::max(std::ilogb(value), least_exponent) - 3);
+    value = std::nearbyint(value / unit) * unit;
+  }
+  return row;
+}
+
 // The outputs of one matrix of a weight for one row.
-inline std::vector<float> ReferenceLinear(const float* in, const TestWeight& weight, int matrix = 0) {
+inline std::vector<float> ReferenceLinear(const float* row, const TestWeight& weight, bool rounds_inputs,
+                                          int matrix = 0) {
   const WeightShape& shape = weight.weight.shape;
-  const auto dot = [&](int row) {
-    const float* values = weight.Row(matrix, row);
+  std::vector<float> in(row, row + shape.columns);
+  if (rounds_inputs) in = RoundedToFp8(in);
+  const auto dot = [&](int output) {
+    const float* values = weight.Row(matrix, output);
     double sum = 0;
     for (int column = 0; column < shape.columns; ++column) sum += double{in[column]} * values[column];
     return sum;

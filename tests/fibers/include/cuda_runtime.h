@@ -60,7 +60,8 @@ cudaError_t cudaMallocHost(void** pointer, size_t bytes);
 cudaError_t cudaFree(void* pointer);
 cudaError_t cudaFreeHost(void* pointer);
 cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t stream);
-cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind, cudaStream_t stream);
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
+                            cudaStream_t stream);
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags);
 cudaError_t cudaStreamDestroy(cudaStream_t stream);
@@ -88,5 +89,6 @@ template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
                                const Arguments&... arguments) {
   static_assert((sizeof(Parameters) + ... + 0) <= 4096);
-  return mekong::fibers::Launch(*config, reinterpret_cast<const void*>(kernel), [=] { kernel(arguments...); });
+  return mekong::fibers::Launch(*config, reinterpret_cast<const void*>(kernel),
+                                [=] { kernel(arguments...); });
 }

@@ -1,0 +1,123 @@
+#include <cuda_runtime.h>
+#include <nccl.h>
+
+#include <cstring>
+#include <deque>
+#include <memory>
+#include <string>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "kernels/cuda/dispatch.h"
+#include "kernels/cuda/launcher.h"
+#include "parallel/communicator.h"
+
+namespace mekong::parallel {
+namespace {
+
+using kernels::cuda::ToStatus;
+
+// The communicator is non-blocking, so that no call can hang on a lost peer.
+class NcclCommunicator final : public Communicator {
+ public:
+  NcclCommunicator(Rendezvous rendezvous, cudaStream_t stream)
+      : rendezvous_(std::move(rendezvous)), stream_(stream) {}
+
+  // Aborting also ends the collectives that block the stream.
+  ~NcclCommunicator() override {
+    if (comm_ != nullptr) ncclCommAbort(comm_);
+  }
+
+  absl::Status Connect() {
+    ABSL_RETURN_IF_ERROR(ToStatus(cudaStreamGetDevice(stream_, &device_)));
+    ABSL_RETURN_IF_ERROR(ToStatus(cudaSetDevice(device_)));
+    ncclUniqueId id = {};
+    if (rendezvous_.rank == 0) Note(ncclGetUniqueId(&id));
+    ABSL_RETURN_IF_ERROR(status_);
+    ABSL_ASSIGN_OR_RETURN(const std::vector<std::string> ids,
+                          rendezvous_.exchange(std::string(id.internal, sizeof(id.internal))));
+    ids.at(0).copy(id.internal, sizeof(id.internal));
+
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    Settle(ncclCommInitRankConfig(&comm_, rendezvous_.ranks, id, rendezvous_.rank, &config));
+    return status_;
+  }
+
+  void AllGather(void* buffer, int64_t bytes) override {
+    if (!Begin(bytes)) return;
+    const void* own = static_cast<std::byte*>(buffer) + rendezvous_.rank * bytes;
+    Settle(ncclAllGather(own, buffer, bytes, ncclUint8, comm_, stream_));
+  }
+
+  void AllToAll(const void* from, void* to, int64_t bytes) override {
+    if (Begin(bytes)) Settle(ncclAlltoAll(from, to, bytes, ncclUint8, comm_, stream_));
+  }
+
+  // A symmetric window lets NCCL take its low-latency kernels. Where it has none, this does no harm.
+  void Register(void* buffer, int64_t bytes) override {
+    if (!status_.ok()) return;
+    Settle(ncclCommWindowRegister(comm_, buffer, bytes, &windows_.emplace_back(), NCCL_WIN_COLL_SYMMETRIC));
+  }
+
+  absl::Status Check() override {
+    Poll();
+    return status_;
+  }
+
+ private:
+  // NCCL launches its symmetric kernels so that they may start early, but they do not wait for the kernel
+  // before them, whose results they send. An ordinary launch in between makes them.
+  bool Begin(int64_t bytes) {
+    if (!status_.ok() || bytes == 0) return false;
+    const cudaLaunchConfig_t config = {.gridDim = dim3(1), .blockDim = dim3(32), .stream = stream_};
+    status_.Update(ToStatus(cudaSetDevice(device_)));
+    status_.Update(ToStatus(cudaLaunchKernelEx(&config, kernels::cuda::EmptyKernel())));
+    return status_.ok();
+  }
+
+  void Note(ncclResult_t result) {
+    if (result == ncclSuccess || result == ncclInProgress) return;
+    const std::string detail = ncclGetLastError(comm_);
+    status_.Update(absl::UnavailableError(
+        absl::StrCat("NCCL failed: ", ncclGetErrorString(result), detail.empty() ? "" : ": ", detail)));
+  }
+
+  // Whether the newest call is still in progress.
+  bool Poll() {
+    if (!status_.ok()) return false;
+    ncclResult_t state = ncclSuccess;
+    Note(ncclCommGetAsyncError(comm_, &state));
+    Note(state);
+    if (rendezvous_.abandoned && rendezvous_.abandoned())
+      status_.Update(absl::AbortedError("the group has ended"));
+    return status_.ok() && state == ncclInProgress;
+  }
+
+  // A collective has its place in the stream only once its call has settled.
+  void Settle(ncclResult_t result) {
+    Note(result);
+    while (Poll()) std::this_thread::yield();
+  }
+
+  Rendezvous rendezvous_;
+  cudaStream_t stream_;
+  int device_ = 0;
+  ncclComm_t comm_ = nullptr;
+  std::deque<ncclWindow_t> windows_;  // NCCL writes them after the call has returned
+  absl::Status status_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Communicator>> ConnectNccl(Rendezvous rendezvous, void* stream) {
+  auto communicator =
+      std::make_unique<NcclCommunicator>(std::move(rendezvous), static_cast<cudaStream_t>(stream));
+  ABSL_RETURN_IF_ERROR(communicator->Connect());
+  return communicator;
+}
+
+}  // namespace mekong::parallel
