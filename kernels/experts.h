@@ -12,6 +12,7 @@ inline constexpr int kMaxExpertsPerToken = 16;
 // This rank's part of a mixture of experts. Each row takes the `per_token` experts with the largest router
 // logits (the lower index on a tie), weighted by their softmax. Those held here are added in that order, in
 // fp32, and then the shared expert times the sigmoid of its gate. Logits that are NaN harm no other row.
+// A GPU keeps each expert's output in bf16 until it is added, as transformers does, which halves its traffic.
 struct Experts {
   Phase phase;
   Matrix<const Bf16> in;

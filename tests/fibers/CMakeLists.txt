@@ -6,22 +6,28 @@ mekong_library(kernels_fibers
   DEPS Boost::context absl::symbolize)
 target_include_directories(mekong_kernels_fibers BEFORE PUBLIC include)
 
-# A misaligned access faults on a GPU, so it must here too.
-set(kernel_options -fno-strict-aliasing -Wno-unknown-pragmas -fsanitize=alignment -fsanitize-trap=alignment)
+set(fast_options -fno-strict-aliasing)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
-  list(APPEND kernel_options -march=x86-64-v3)
+  list(APPEND fast_options -mavx2 -mfma)
 endif()
-target_compile_options(mekong_kernels_fibers PRIVATE ${kernel_options})
-set_source_files_properties(ptx_twins.cc block.cc PROPERTIES COMPILE_OPTIONS -fno-sanitize=alignment)
+set_property(SOURCE ptx_twins.cc PROPERTY COMPILE_OPTIONS ${fast_options})
+
 set(kernels ${MEKONG_CUDA_SOURCES})
 list(FILTER kernels INCLUDE REGEX "\\.cu$")
-set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS -O1)
+set_property(SOURCE ${kernels} PROPERTY LANGUAGE CXX)
+# A misaligned access faults on a GPU, so it must here too.
+set_property(SOURCE ${kernels} PROPERTY COMPILE_OPTIONS
+  ${fast_options} -O1 -Wno-unknown-pragmas -fsanitize=alignment -fsanitize-trap=alignment)
+
 if(MEKONG_FIBERS_ASAN)
   target_compile_options(mekong_kernels_fibers PRIVATE -fsanitize=address -g1)
   target_link_options(mekong_kernels_fibers INTERFACE -fsanitize=address)
 endif()
 
 mekong_test(fiber_ops SOURCES ../kernels/cuda_main.cc DEPS mekong_op_suite mekong_kernels_fibers)
+add_test(NAME fiber_ops_sm80 COMMAND fiber_ops_test)
+set_tests_properties(fiber_ops_sm80 PROPERTIES ENVIRONMENT MEKONG_FIBERS_CAPABILITY=80)
+
 
 add_executable(mekong-worker-fibers $<TARGET_OBJECTS:mekong_worker_main>)
 target_link_libraries(mekong-worker-fibers PRIVATE mekong_worker_main mekong_kernels_fibers)

@@ -57,7 +57,8 @@ class ExpertsTest : public OpTest, public testing::WithParamInterface<PhaseAndFo
     const auto add = [&](double weight, const TestWeight& up, const TestWeight& down, int matrix) {
       const std::vector<float> hidden =
           ToFloats(ToBf16s(ReferenceLinear(&in_[row * kHidden], up, Rounds(up), matrix)));
-      const std::vector<float> out = ReferenceLinear(hidden.data(), down, Rounds(down), matrix);
+      std::vector<float> out = ReferenceLinear(hidden.data(), down, Rounds(down), matrix);
+      if (IsCuda(device())) out = ToFloats(ToBf16s(out));
       for (int i = 0; i < kHidden; ++i) sum[i] += weight * out[i];
     };
 
