@@ -224,7 +224,7 @@ void WriteOut(const Attention& op, const Block& block, const Partial& sum) {
     const Floats factor = Splat(1 / sum.totals[i]);
     for (int d = 0; d < size; d += kLanes) {
       const Floats value = Get(sum.values[i] + d) * factor;
-      Put(op.gated ? value * Sigmoid(Get(gates + d)) : value, out + d);
+      Put(op.gated ? Gated(value, Get(gates + d)) : value, out + d);
     }
   }
 }
@@ -249,6 +249,7 @@ std::vector<Block> Cut(const Attention& op, RowsOf rows_of) {
     for (; block.kv_head < op.heads.shared_heads; ++block.kv_head, block.first_head += block.heads) {
       block.heads =
           std::min((block.kv_head + 1) * op.heads.group - op.heads.offset, op.heads.heads) - block.first_head;
+      if (block.heads <= 0) break;
       const int most = rows_of(segment, block.heads);
       for (int done = 0; done < segment.rows; done += block.rows) {
         block.first_row = segment.first_row + done;
@@ -269,7 +270,7 @@ void RunAttention(const Attention& op, Context& context) {
 
   const std::vector<Block> blocks = Cut(op, [](const Segment& segment, int heads) {
     return segment.rows <= kMostRowsToSplit ? segment.position + segment.rows
-                                            : DivideUp(kQueriesPerBlock, std::max(heads, 1));
+                                            : DivideUp(kQueriesPerBlock, heads);
   });
   struct Task {
     const Block* block;

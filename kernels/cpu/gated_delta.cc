@@ -1,11 +1,13 @@
 // A head's matrix is stored in strips of values, [strip, key, value]. Strips are independent of each other,
-// and one fits the first-level cache. All arithmetic is fp32.
+// and one fits the first-level cache. The state is fp32 throughout.
 #include "kernels/gated_delta.h"
 
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <new>
 #include <span>
+#include <type_traits>
 
 #include "kernels/cpu/run.h"
 
@@ -195,6 +197,7 @@ void Recur(Tokens& tokens, int column, int kept, float* strip, float* spare) {
       const Floats k = Splat(tokens.k[t][key]), q = Splat(tokens.q[t][key]), next = Splat(next_key[key]);
       FOR_VECTORS(i) {
         const int index = key * kStripWidth + i * kLanes;
+        // Of the next strip, or of the next head's first.
         if (i * kLanes % 16 == 0) __builtin_prefetch(strip + kSize * kStripWidth + index, 0, 2);
         const Floats value = hn::MulAdd(k, delta[i], decay * Get(from + index));
         Put(value, to + index);
@@ -207,93 +210,185 @@ void Recur(Tokens& tokens, int column, int kept, float* strip, float* spare) {
   }
 }
 
-// How the tokens of a chunk meet. With D(i, j) the decay after token j up to and including i:
-struct Mixing {
-  float keys[kChunk][kChunk];     // -beta_i D(i, j) k_i.k_j, for j < i
-  float queries[kChunk][kChunk];  // D(i, j) q_i.k_j, for j <= i
-  float since_start[kChunk];      // D(i, -1)
-  float until_end[kChunk];        // D(last, j)
-};
+// The chunks' products take words of 32 bits: two bf16 factors where the processor multiplies those, else one
+// float.
+constexpr int kPerWord = HWY_NATIVE_DOT_BF16 ? 2 : 1;
+constexpr int kKeyWords = kSize / kPerWord, kChunkWords = kChunk / kPerWord;
 
-void Mix(const Tokens& tokens, Mixing& mixing) {
-  // Denormal numbers are slow, and these would not show in any sum.
-  const auto decayed = [](float factor, float decay) { return factor * decay < 1e-20f ? 0 : factor * decay; };
-  float* decays = mixing.until_end;
-  for (int i = 0; i < tokens.count; ++i) {
-    mixing.since_start[i] = decayed(i == 0 ? 1 : mixing.since_start[i - 1], tokens.decay[i]);
-    for (int j = 0; j <= i; ++j) {
-      decays[j] = j == i ? 1 : decayed(decays[j], tokens.decay[i]);
-      Floats with_key = Splat(0), with_query = Splat(0);
-      HWY_UNROLL(8) for (int d = 0; d < kSize; d += kLanes) {
-        with_key = hn::MulAdd(Get(tokens.k[i] + d), Get(tokens.k[j] + d), with_key);
-        with_query = hn::MulAdd(Get(tokens.q[i] + d), Get(tokens.k[j] + d), with_query);
+// Words that each hold one lane of consecutive rows.
+HWY_INLINE Floats AcrossRows(Floats first, [[maybe_unused]] Floats last) {
+#if HWY_NATIVE_DOT_BF16
+  constexpr hn::ScalableTag<hwy::bfloat16_t> kBf16;
+  const auto both = hn::OrderedDemote2To(kBf16, first, last);
+  return hn::BitCast(kF32, hn::InterleaveWholeLower(kBf16, both, hn::ConcatUpperUpper(kBf16, both, both)));
+#else
+  return first;
+#endif
+}
+
+HWY_INLINE Floats MulAddWords(Floats a, Floats b, Floats sum) {
+#if HWY_NATIVE_DOT_BF16
+  constexpr hn::ScalableTag<hwy::bfloat16_t> kBf16;
+  Floats unused = sum;
+  return hn::ReorderWidenMulAccumulate(kF32, hn::BitCast(kBf16, a), hn::BitCast(kBf16, b), sum, unused);
+#else
+  return hn::MulAdd(a, b, sum);
+#endif
+}
+
+template <int kWidth>
+HWY_INLINE void PackAcrossRows(const float (*from)[kWidth], int words, float (*to)[kWidth]) {
+  for (int word = 0; word < words; ++word, from += kPerWord) {
+    for (int i = 0; i < kWidth; i += kLanes)
+      Put(AcrossRows(Get(from[0] + i), Get(from[kPerWord - 1] + i)), to[word] + i);
+  }
+}
+
+// to = left * right, for the keys and then the queries of a chunk.
+template <int kWidth>
+HWY_NOINLINE void Multiply(const float (*left)[kKeyWords], const float (*right)[kWidth],
+                           float (*to)[kWidth]) {
+  constexpr int kVectors = kWidth / kLanes, kRows = kTileRows * kStripVectors / kVectors;
+  for (int first = 0; first < 2 * kChunk; first += kRows) {
+    Floats sums[kRows * kVectors];
+    HWY_UNROLL(16) for (Floats& sum : sums) sum = Splat(0);
+    for (int word = 0; word < kKeyWords; ++word) {
+      HWY_UNROLL(16) for (int i = 0; i < kRows * kVectors; ++i) {
+        sums[i] = MulAddWords(Splat(left[first + i / kVectors][word]),
+                              Get(right[word] + i % kVectors * kLanes), sums[i]);
       }
-      mixing.keys[i][j] = -tokens.beta[i] * decays[j] * hn::ReduceSum(kF32, with_key);
-      mixing.queries[i][j] = decays[j] * hn::ReduceSum(kF32, with_query);
     }
+    HWY_UNROLL(16)
+    for (int i = 0; i < kRows * kVectors; ++i) Put(sums[i], to[first + i / kVectors] + i % kVectors * kLanes);
   }
 }
 
-// to[i] = strip^T from[i], for whole tiles of tokens.
-void Recall(const float (*from)[kSize], int count, const float* strip, float (*to)[kStripWidth]) {
-  for (int first = 0; first < count; first += kTileRows) {
+// Takes a head's tokens a chunk at a time in matrix form, so that the state is written once a chunk. D(i, j)
+// stands for the decay after token j, up to and including token i.
+class alignas(64) Chunker {
+ public:
+  explicit Chunker(float* matrix) : strips_(reinterpret_cast<float (*)[kSize][kStripWidth]>(matrix)) {
+    for (int strip = 0; strip < kStrips; ++strip)
+      PackAcrossRows(strips_[strip], kKeyWords, state_words_[strip]);
+  }
+
+  // `meanwhile` is called once for each token, at an even pace.
+  template <class Meanwhile>
+  void Advance(Tokens& tokens, Meanwhile meanwhile) {
+    Pad(tokens);
+    Mix(tokens);
+    for (int strip = 0; strip < kStrips; ++strip) {
+      Multiply(key_query_words_, state_words_[strip], recalled_);
+      Solve(tokens, strip * kStripWidth);
+      for (int key = 0; key < kSize; key += kTileRows) {
+        constexpr int kKeysPerToken = kStrips * kSize / kChunk;
+        if (key % kKeysPerToken == 0) meanwhile((strip * kSize + key) / kKeysPerToken);
+        Update(strip, key);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kStrips = kSize / kStripWidth;
+
+  // With tokens that change nothing.
+  static void Pad(Tokens& tokens) {
+    for (int t = tokens.count; t < kChunk; ++t) {
+      for (float* row : {tokens.q[t], tokens.k[t], tokens.v[t]}) std::fill_n(row, kSize, 0.0f);
+      tokens.beta[t] = 0;
+      tokens.decay[t] = 1;
+    }
+  }
+
+  void Mix(const Tokens& tokens) {
+    using Factor = std::conditional_t<kPerWord == 2, Bf16, float>;
+    Convert(tokens.k[0], kChunk * kSize, reinterpret_cast<Factor*>(key_query_words_[0]));
+    Convert(tokens.q[0], kChunk * kSize, reinterpret_cast<Factor*>(key_query_words_[kChunk]));
+    PackAcrossRows(tokens.k, kChunkWords, keys_across_tokens_);
+    alignas(64) float transposed[kKeyWords][kChunk];
+    for (int word = 0; word < kKeyWords; ++word) {
+      HWY_UNROLL(16)
+      for (int t = 0; t < kChunk; ++t) hwy::CopySameSize(&key_query_words_[t][word], &transposed[word][t]);
+    }
+    Multiply(key_query_words_, transposed, mixing_);
+
+    // Denormal numbers are slow, and decays below this would not show in any sum.
+    constexpr float kNegligible = 1e-18f;
+    for (int j = 0; j < kChunk; j += kLanes) {
+      const Floats index = hn::Iota(kF32, j);
+      Floats decays = Splat(0);
+      for (int i = j; i < kChunk; ++i) {
+        decays *= Splat(tokens.decay[i]);
+        decays = hn::IfThenElse(index == Splat(i), Splat(1),
+                                hn::IfThenZeroElse(decays < Splat(kNegligible), decays));
+        Put(Get(mixing_[i] + j) * decays * Splat(-tokens.beta[i]), mixing_[i] + j);
+        Put(Get(mixing_[kChunk + i] + j) * decays, mixing_[kChunk + i] + j);
+      }
+      Put(decays, until_end_ + j);
+    }
+    for (int i = 0; i < kChunk; ++i) {
+      const float decay = (i == 0 ? 1 : since_start_[i - 1]) * tokens.decay[i];
+      since_start_[i] = decay < kNegligible ? 0 : decay;
+    }
+  }
+
+  // Forward substitution gives each token's delta from those before it, and with them its output.
+  void Solve(Tokens& tokens, int column) {
+    float (*deltas)[kStripWidth] = recalled_;
+    for (int t = 0; t < kChunk; ++t) {
+      StripRow delta, out;
+      GetScaled(tokens.beta[t], tokens.v[t] + column, delta);
+      AddScaled(-tokens.beta[t] * since_start_[t], recalled_[t], delta);
+      GetScaled(since_start_[t], recalled_[kChunk + t], out);
+      for (int j = 0; j < t; ++j) {
+        AddScaled(mixing_[t][j], deltas[j], delta);
+        AddScaled(mixing_[kChunk + t][j], deltas[j], out);
+      }
+      PutRow(delta, deltas[t]);
+      AddScaled(mixing_[kChunk + t][t], deltas[t], out);
+      PutRow(out, tokens.o[t] + column);
+    }
+    for (int t = 0; t < kChunk; ++t) Scale(deltas[t], kStripWidth, until_end_[t], deltas[t]);
+    PackAcrossRows(deltas, kChunkWords, delta_words_);
+  }
+
+  // Decays a tile of keys, and adds the chunk's deltas.
+  HWY_INLINE void Update(int strip, int first) {
     StripRow sums[kTileRows];
-    FOR_TILE_ROWS(t) { FOR_VECTORS(i) sums[t][i] = Splat(0); }
-    for (int key = 0; key < kSize; ++key) {
-      FOR_TILE_ROWS(t) AddScaled(from[first + t][key], strip + key * kStripWidth, sums[t]);
+    FOR_TILE_ROWS(key) GetScaled(since_start_[kChunk - 1], strips_[strip][first + key], sums[key]);
+    for (int word = 0; word < kChunkWords; ++word) {
+      FOR_TILE_ROWS(key) {
+        const Floats factor = Splat(keys_across_tokens_[word][first + key]);
+        FOR_VECTORS(i) sums[key][i] = MulAddWords(factor, Get(delta_words_[word] + i * kLanes), sums[key][i]);
+      }
     }
-    FOR_TILE_ROWS(t) PutRow(sums[t], to[first + t]);
-  }
-}
-
-// Takes a chunk through one strip in matrix form, so that the strip is written once.
-void Advance(Tokens& tokens, const Mixing& mixing, int column, float* strip) {
-  alignas(64) float deltas[kChunk][kStripWidth], answers[kChunk][kStripWidth];
-  Recall(tokens.k, tokens.count, strip, deltas);
-  Recall(tokens.q, tokens.count, strip, answers);
-
-  // Forward substitution gives each token's delta from those before it.
-  for (int t = 0; t < tokens.count; ++t) {
-    StripRow delta, out;
-    GetScaled(tokens.beta[t], tokens.v[t] + column, delta);
-    AddScaled(-tokens.beta[t] * mixing.since_start[t], deltas[t], delta);
-    GetScaled(mixing.since_start[t], answers[t], out);
-    for (int j = 0; j < t; ++j) {
-      AddScaled(mixing.keys[t][j], deltas[j], delta);
-      AddScaled(mixing.queries[t][j], deltas[j], out);
+    FOR_TILE_ROWS(key) {
+      PutRow(sums[key], strips_[strip][first + key]);
+      if (key % kPerWord != 0) continue;
+      float* words = state_words_[strip][(first + key) / kPerWord];
+      FOR_VECTORS(i) Put(AcrossRows(sums[key][i], sums[key + kPerWord - 1][i]), words + i * kLanes);
     }
-    PutRow(delta, deltas[t]);
-    AddScaled(mixing.queries[t][t], deltas[t], out);
-    PutRow(out, tokens.o[t] + column);
   }
 
-  for (int t = 0; t < tokens.count; ++t) Scale(deltas[t], kStripWidth, mixing.until_end[t], deltas[t]);
-  const float decay = mixing.since_start[tokens.count - 1];
-  for (int first = 0; first < kSize; first += kTileRows) {
-    StripRow sums[kTileRows];
-    FOR_TILE_ROWS(key) GetScaled(decay, strip + (first + key) * kStripWidth, sums[key]);
-    for (int t = 0; t < tokens.count; ++t) {
-      FOR_TILE_ROWS(key) AddScaled(tokens.k[t][first + key], deltas[t], sums[key]);
-    }
-    FOR_TILE_ROWS(key) PutRow(sums[key], strip + (first + key) * kStripWidth);
-  }
-}
+  float state_words_[kStrips][kKeyWords][kStripWidth];
+  float key_query_words_[2 * kChunk][kKeyWords];
+  float keys_across_tokens_[kChunkWords][kSize];
+  float delta_words_[kChunkWords][kStripWidth];
+  float recalled_[2 * kChunk][kStripWidth];  // S^T k, then S^T q
+  float mixing_[2 * kChunk][kChunk];         // -beta_i D(i, j) k_i.k_j, then D(i, j) q_i.k_j
+  float since_start_[kChunk];                // D(i, -1)
+  float until_end_[kChunk];                  // D(last, j)
+  float (*strips_)[kSize][kStripWidth];
+};
 
 void Prefill(const Head& head, const Batch& batch, int index, float* matrix, Scratch& scratch) {
   const Segment& segment = batch.segments[index];
   const int end = segment.position + segment.rows;
   Tokens& tokens = *scratch.Take<Tokens>(1);
-  // Whole tiles are multiplied, and unset numbers could be denormal.
-  if (segment.rows < kChunk) tokens = {};
+  Chunker& chunker = *new (scratch.Take<Chunker>(1)) Chunker(matrix);
   for (int first = segment.position; first < end; first += kChunk) {
     head.Read(first, std::min(kChunk, end - first), tokens);
-    Mixing mixing;
-    Mix(tokens, mixing);
-    for (int column = 0; column < kSize; column += kStripWidth) {
-      for (int i = column * kChunk / kSize; i < (column + kStripWidth) * kChunk / kSize; ++i)
-        head.Prefetch(first + kChunk + i);
-      Advance(tokens, mixing, column, matrix + column * kSize);
-    }
+    chunker.Advance(tokens, [&](int token) HWY_ATTR { head.Prefetch(first + kChunk + token); });
     head.Write(first, tokens);
 
     for (const Snapshot& snapshot : std::span(batch.snapshots, batch.snapshot_count)) {

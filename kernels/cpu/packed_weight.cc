@@ -1,12 +1,14 @@
 #include "kernels/cpu/packed_weight.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 
 namespace mekong::kernels::cpu {
 namespace {
 
 constexpr int kRowsPerCacheLine = 16;
+constexpr uint8_t kE4m3Exponent = 0x78;
 
 struct Place {
   int panel;
@@ -38,6 +40,9 @@ void PackFp8(Matrix<const uint8_t> rows, const float* scales, int output, Fp8Blo
       for (int column = 0; column < kScaleBlock; column += 4, from += 4, to += CodeIndex(4, 0)) {
         const uint8_t word[] = {from[0], from[2], from[1], from[3]};
         std::memcpy(to, word, sizeof(word));
+        if (std::ranges::any_of(word, [](uint8_t code) { return (code & kE4m3Exponent) == 0; })) {
+          std::atomic_ref(blocks[block].unusual[column / 4]).store(true, std::memory_order_relaxed);
+        }
       }
     }
   }

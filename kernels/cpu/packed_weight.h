@@ -10,12 +10,6 @@
 
 namespace mekong::kernels::cpu {
 
-// kScaleBlock columns of an FP8 panel.
-struct Fp8Block {
-  float scales[kPanelWidth];
-  uint8_t codes[kScaleBlock * kPanelWidth];
-};
-
 // A SwiGLU's panel has the gates of its outputs in its first half, and their values in its second.
 constexpr int OutputsPerPanel(const WeightShape& shape) {
   return shape.swiglu ? kPanelWidth / 2 : kPanelWidth;

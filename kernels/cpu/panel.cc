@@ -55,14 +55,14 @@ HWY_INLINE void AddPair(const Bf16* in, int64_t stride, const Bf16* line, Floats
 }
 
 template <int kRows>
-HWY_NOINLINE void MultiplyTile(const PanelProduct& product, int first_row, Upcoming upcoming) {
+HWY_NOINLINE void MultiplyTile(const PanelProduct& product, int first_row, const std::byte* fetch,
+                               uint32_t bytes_per_pair) {
   constexpr int kVectors = TileVectors(kRows);
   constexpr int kStrips = kPanelVectors / kVectors;
   constexpr int kFetches = std::max(4 / kStrips, 1);
   const int pairs = product.in.columns / 2;
   const int64_t stride = product.in.stride;
-  const auto* fetch = static_cast<const std::byte*>(upcoming.data);
-  const int64_t fetch_step = DivideUp<uint32_t>(upcoming.bytes, kStrips * kFetches * pairs);
+  const int64_t fetch_step = DivideUp(bytes_per_pair, kStrips * kFetches);
 
   for (int output = 0; output < kPanelWidth; output += kVectors * kLanes) {
     const Matrix<float> to = product.sums.Rows(first_row, kRows).Columns(output, kVectors * kLanes);
@@ -97,42 +97,59 @@ HWY_NOINLINE void MultiplyTile(const PanelProduct& product, int first_row, Upcom
 void MultiplyTiles(const PanelProduct& product) {
   static constexpr decltype(&MultiplyTile<1>) kTiles[kTileRows] = {
       MultiplyTile<1>, MultiplyTile<2>, MultiplyTile<3>, MultiplyTile<4>, MultiplyTile<5>, MultiplyTile<6>};
-  const int rows = product.in.rows;
-  const Upcoming upcoming = product.upcoming.data ? product.upcoming : Upcoming{product.panel, 0};
-  for (int row = 0, tiles = DivideUp(rows, kTileRows); tiles > 0; --tiles) {
-    const int count = DivideUp(rows - row, tiles);
-    kTiles[count - 1](product, row, upcoming.Part(row, count, rows));
+  const uint32_t rows = product.in.rows, tiles = DivideUp(rows, kTileRows), pairs = product.in.columns / 2;
+  const uint32_t fewest = rows / tiles, with_more = rows % tiles;
+  const uint32_t bytes_per_pair = DivideUp<uint32_t>(product.upcoming.bytes, tiles * pairs);
+  const auto* fetch =
+      static_cast<const std::byte*>(product.upcoming.data ? product.upcoming.data : product.panel);
+  for (uint32_t tile = 0, row = 0; tile < tiles; ++tile, fetch += bytes_per_pair * pairs) {
+    const int count = fewest + (tile < with_more);
+    kTiles[count - 1](product, row, fetch, bytes_per_pair);
     row += count;
   }
 }
 
-void Widen(const uint8_t* codes, int depth, Bf16* panel, Upcoming upcoming) {
-  constexpr hn::ScalableTag<uint8_t> kU8;
-  constexpr hn::ScalableTag<uint16_t> kU16;
+constexpr hn::ScalableTag<uint8_t> kU8;
+constexpr hn::ScalableTag<int16_t> kI16;
+using Words = hn::Vec<decltype(kI16)>;
+
+// From the high byte of each word.
+HWY_INLINE Words WidenNormal(Words codes) {
+  constexpr int16_t kSignAndMagnitude = -0x8000 + 0x07f0, kBiasDifference = (127 - 7) << 7;
+  return (hn::ShiftRight<4>(codes) & hn::Set(kI16, kSignAndMagnitude)) + hn::Set(kI16, kBiasDifference);
+}
+
+HWY_INLINE void WidenAny(Words words, Words& from_low, Words& from_high) {
   // A magnitude plus its offset is 8 * (exponent + 11) + mantissa of a normalised number, or 0 for zero. The
   // high four bits of that choose the bf16's high byte, and the low four begin its low byte.
   alignas(16) static constexpr uint8_t kOffsets[16] = {0, 15, 22, 25, 28, 29, 30, 31, 32};
   alignas(16) static constexpr uint8_t kHighBytes[16] = {0, 59, 60, 61, 62, 63, 64, 65, 66, 67};
-  const auto offsets = hn::LoadDup128(kU8, kOffsets), high_bytes = hn::LoadDup128(kU8, kHighBytes);
-  const auto low_mask = hn::Set(kU16, 0x00f0);
-  const auto* fetch = static_cast<const std::byte*>(upcoming.data);
-  const int64_t fetch_step = DivideUp(upcoming.bytes, depth / 4 * kLine / (2 * kLanes));
+  const auto codes = hn::BitCast(kU8, words), magnitude = codes & hn::Set(kU8, 0x7f);
+  const auto normal =
+      magnitude + hn::TableLookupBytes(hn::LoadDup128(kU8, kOffsets), hn::Min(magnitude, hn::Set(kU8, 8)));
+  const auto unsigned_high = hn::TableLookupBytes(hn::LoadDup128(kU8, kHighBytes), hn::ShiftRight<4>(normal));
+  const Words high = hn::BitCast(kI16, hn::OrAnd(unsigned_high, codes, hn::Set(kU8, 0x80)));
+  const Words low = hn::BitCast(kI16, normal), low_mask = hn::Set(kI16, 0x00f0);
+  from_low = hn::OrAnd(hn::ShiftLeft<8>(high), hn::ShiftLeft<4>(low), low_mask);
+  from_high = hn::OrAnd(hn::AndNot(hn::Set(kI16, 0x00ff), high), hn::ShiftRight<4>(low), low_mask);
+}
 
-  auto* lines = reinterpret_cast<uint16_t*>(panel);
-  for (int quad = 0; quad < depth / 4; ++quad, codes += 2 * kLine, lines += 2 * kLine) {
-    HWY_UNROLL(4) for (int i = 0; i < kLine; i += 2 * kLanes, fetch += fetch_step) {
-      Prefetch(fetch);
-      const auto code = hn::Load(kU8, codes + 2 * i);
-      const auto magnitude = code & hn::Set(kU8, 0x7f);
-      const auto normal = magnitude + hn::TableLookupBytes(offsets, hn::Min(magnitude, hn::Set(kU8, 8)));
-      const auto high = hn::BitCast(
-          kU16,
-          hn::OrAnd(hn::TableLookupBytes(high_bytes, hn::ShiftRight<4>(normal)), code, hn::Set(kU8, 0x80)));
-      const auto low = hn::BitCast(kU16, normal);
-      hn::Store(hn::OrAnd(hn::ShiftLeft<8>(high), hn::ShiftLeft<4>(low), low_mask), kU16, lines + i);
-      hn::Store(hn::OrAnd(high & hn::Set(kU16, 0xff00), hn::ShiftRight<4>(low), low_mask), kU16,
-                lines + kLine + i);
+void Widen(const Fp8Block& block, Bf16* panel, Upcoming upcoming) {
+  const auto* fetch = static_cast<const std::byte*>(upcoming.data);
+  const int64_t fetch_step = DivideUp<int64_t>(upcoming.bytes, sizeof(block.codes) / 64);
+  const auto* codes = reinterpret_cast<const int16_t*>(block.codes);
+  auto* lines = reinterpret_cast<int16_t*>(panel);
+  for (const bool unusual : block.unusual) {
+    HWY_UNROLL(4) for (int i = 0; i < 4; ++i, fetch += fetch_step) Prefetch(fetch);
+    HWY_UNROLL(8) for (int i = 0; i < kLine; i += 2 * kLanes) {
+      const Words words = hn::Load(kI16, codes + i);
+      Words from_low = WidenNormal(hn::ShiftLeft<8>(words)), from_high = WidenNormal(words);
+      if (HWY_UNLIKELY(unusual)) WidenAny(words, from_low, from_high);
+      hn::Store(from_low, kI16, lines + i);
+      hn::Store(from_high, kI16, lines + kLine + i);
     }
+    codes += kLine;
+    lines += 2 * kLine;
   }
 }
 
@@ -148,8 +165,8 @@ HWY_EXPORT(Widen);
 
 void MultiplyPanel(const PanelProduct& product) { HWY_DYNAMIC_DISPATCH(MultiplyTiles)(product); }
 
-void WidenPanel(const uint8_t* codes, int depth, Bf16* panel, Upcoming upcoming) {
-  HWY_DYNAMIC_DISPATCH(Widen)(codes, depth, panel, upcoming);
+void WidenPanel(const Fp8Block& block, Bf16* panel, Upcoming upcoming) {
+  HWY_DYNAMIC_DISPATCH(Widen)(block, panel, upcoming);
 }
 
 }  // namespace mekong::kernels::cpu

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "kernels/types.h"
+#include "kernels/weight.h"
 
 namespace mekong::kernels::cpu {
 
@@ -36,7 +37,7 @@ struct Upcoming {
 // sums = in * panel. Each sum is one chain in order of depth, so its bits depend neither on the other rows
 // nor on where the depth is cut between products that accumulate.
 struct PanelProduct {
-  Matrix<const Bf16> in;  // [rows, depth]; the depth is even
+  Matrix<const Bf16> in;  // [rows, depth]; neither is 0, and the depth is even
   const Bf16* panel;
   Matrix<float> sums;  // [rows, kPanelWidth]
   bool accumulate = false;
@@ -49,7 +50,15 @@ inline constexpr int kTileRows = 6;
 
 void MultiplyPanel(const PanelProduct& product);
 
-// Turns `depth` E4M3 codes of each output into a panel, exactly. The depth is a multiple of 4.
-void WidenPanel(const uint8_t* codes, int depth, Bf16* panel, Upcoming upcoming);
+// kScaleBlock depths of a panel in E4M3.
+struct alignas(64) Fp8Block {
+  float scales[kPanelWidth];
+  // Whether four depths have a zero or denormal code. Few do, and the others widen in half the time.
+  bool unusual[kScaleBlock / 4];
+  alignas(64) uint8_t codes[kScaleBlock * kPanelWidth];
+};
+
+// Turns the codes into a panel, exactly, and leaves the scales to the product.
+void WidenPanel(const Fp8Block& block, Bf16* panel, Upcoming upcoming);
 
 }  // namespace mekong::kernels::cpu

@@ -23,27 +23,26 @@ constexpr int kRowsPerGroup = 4 * kTileRows;
 // A panel is taken in slices of so many columns: each is multiplied by all rows while the next is fetched.
 int SliceColumns(WeightFormat format, int rows) {
   if (format == WeightFormat::kFp8) return kScaleBlock;
-  return rows <= kRowsPerGroup ? 128 : 1024;
+  return rows <= kRowsPerGroup ? 128 : 2048;
 }
 
 template <class Out>
-void Finish(Matrix<const float> sums, bool swiglu, Matrix<Out> out) {
-  for (int row = 0; row < out.rows; ++row) {
-    for (int column = 0; column < out.columns; column += kLanes) {
-      Floats values = Get(sums[row] + column);
-      if (swiglu) values = Silu(values) * Get(sums[row] + kPanelWidth / 2 + column);
-      if (column + kLanes <= out.columns) {
-        Put(values, out[row] + column);
-      } else {
-        Out last[kLanes];
-        Put(values, last);
-        std::copy_n(last, out.columns - column, out[row] + column);
-      }
+HWY_INLINE void Finish(Matrix<float> sums, bool swiglu, Matrix<Out> out) {
+  for (int row = 0; swiglu && row < out.rows; ++row) {
+    HWY_UNROLL(2) for (int i = 0; i < kPanelWidth / 2; i += kLanes) {
+      Put(Silu(Get(sums[row] + i)) * Get(sums[row] + kPanelWidth / 2 + i), sums[row] + i);
     }
+  }
+  const int whole = out.columns / kLanes * kLanes;
+  for (int row = 0; row < out.rows; ++row) Convert(sums[row], whole, out[row]);
+  for (int row = 0; whole < out.columns && row < out.rows; ++row) {
+    Out last[kLanes];
+    Put(Get(sums[row] + whole), last);
+    std::copy_n(last, out.columns - whole, out[row] + whole);
   }
 }
 
-void Finish(const Product& product, int panel, int first_row, Matrix<const float> sums) {
+void Finish(const Product& product, int panel, int first_row, Matrix<float> sums) {
   const int width = OutputsPerPanel(product.weight.shape), first = panel * width;
   std::visit(
       [&](auto out) HWY_ATTR {
@@ -72,7 +71,7 @@ void MultiplyBlock(const Product& product, int panel, int first_row, int rows, S
     if (shape.format == WeightFormat::kFp8) {
       // Widening takes about as long as multiplying by two rows.
       const auto* block = reinterpret_cast<const Fp8Block*>(slice);
-      WidenPanel(block->codes, columns, widened, next.Part(0, 2, rows + 2));
+      WidenPanel(*block, widened, next.Part(0, 2, rows + 2));
       next = next.Part(2, rows, rows + 2);
       step.panel = widened;
       step.scales = block->scales;

@@ -34,12 +34,13 @@ HWY_INLINE void Put(Floats values, Bf16* to) {
   hn::StoreU(hn::DemoteTo(kHalfBf16, values), kHalfBf16, reinterpret_cast<hwy::bfloat16_t*>(to));
 }
 
-HWY_INLINE Floats Sigmoid(Floats x) {
+// value * sigmoid(gate)
+HWY_INLINE Floats Gated(Floats value, Floats gate) {
   constexpr float kLargestExponent = 87;
-  const Floats exponent = hn::Min(hn::Neg(x), Splat(kLargestExponent));
-  return Splat(1) / (Splat(1) + hn::FastExp</*kHandleSubnormals=*/false>(kF32, exponent));
+  const Floats exponent = hn::Min(hn::Neg(gate), Splat(kLargestExponent));
+  return value / (Splat(1) + hn::FastExp</*kHandleSubnormals=*/false>(kF32, exponent));
 }
-HWY_INLINE Floats Silu(Floats x) { return x * Sigmoid(x); }
+HWY_INLINE Floats Silu(Floats x) { return Gated(x, x); }
 
 // Here and below, counts are multiples of kLanes.
 template <class From, class To>

@@ -26,12 +26,11 @@ const char* NameOf(WeightFormat format) { return format == WeightFormat::kFp8 ? 
 // Owns the memory of a group of rows of the table.
 class Bench {
  public:
-  explicit Bench(Table& table) : table_(table), device_(cpu::MakeDevice(absl::GetFlag(FLAGS_threads))) {}
-
   void Linears(const char* name, const WeightShape& shape) {
     std::vector<Weight> weights;
     for (const int rows : {1, 4, 16, 64, 512}) {
-      const std::string row_name = absl::StrFormat("Linear %s %s, %d rows", name, NameOf(shape.format), rows);
+      const std::string row_name =
+          absl::StrFormat("Linear %s %s x %d rows", name, NameOf(shape.format), rows);
       if (!Wanted(row_name)) continue;
       while (weights.size() * device_->WeightBytes(shape) < kColdBytes)
         weights.push_back(RandomWeight(shape));
@@ -48,7 +47,7 @@ class Bench {
     constexpr int kHidden = 2048, kWidth = 512, kExperts = 256, kPerToken = 8;
     Experts op = {.per_token = kPerToken, .renormalize = true};
     for (const int rows : {1, 4, 16, 512, 2048}) {
-      const std::string name = absl::StrFormat("Experts %s, %d rows", NameOf(format), rows);
+      const std::string name = absl::StrFormat("Experts %s x %d rows", NameOf(format), rows);
       if (!Wanted(name)) continue;
       if (op.up.data == nullptr) {
         op.up = RandomWeight({2 * kWidth, kHidden, kExperts, true, format});
@@ -138,11 +137,14 @@ class Bench {
   }
 
  private:
-  void Time(const std::string& name, int runs, int rows, Work work, absl::FunctionRef<void(int)> run) {
-    const double seconds = BestSeconds([&] {
-      for (int i = 0; i < runs; ++i) run(i);
+  // Takes turns among run(0) to run(runs - 1), each of which does `work`. Short ones are timed together.
+  static void Time(const std::string& name, int runs, int rows, Work work, absl::FunctionRef<void(int)> run) {
+    work.tokens = rows;
+    work.times = PhaseOf(rows) == Phase::kPrefill ? 1 : runs;
+    int next = 0;
+    Report(name, work, [&] {
+      for (int i = 0; i < work.times; ++i) run(next++ % runs);
     });
-    table_.Add(name, seconds / runs, work, rows);
   }
 
   template <class T>
@@ -163,12 +165,17 @@ class Bench {
     return {data, rows, columns, columns};
   }
 
-  // The same 64 rows again and again. As FP8 codes, the bytes of bf16 numbers are random enough.
+  // The same 64 rows again and again.
   Weight RandomWeight(const WeightShape& shape) {
     constexpr int kRows = 64;
     const Weight weight = {shape, Allocate<std::byte>(device_->WeightBytes(shape))};
-    const Bf16* values = Random<Bf16>(kRows, shape.columns).data;
-    const std::vector<float> scales(kRows * shape.columns / kScaleBlock, 1e-3f);
+    void* values = Random<Bf16>(kRows, shape.columns).data;
+    if (shape.format == WeightFormat::kFp8) {
+      // Normal numbers, with the largest code at four deviations, have one denormal code in 9,000.
+      std::generate_n(static_cast<uint8_t*>(values), kRows * shape.columns,
+                      [&] { return random_() % 9000 == 0 ? 1 : 8 + random_() % 119; });
+    }
+    const std::vector<float> scales(kRows * shape.columns / kScaleBlock, 1e-4f);
     for (int matrix = 0; matrix < shape.count; ++matrix) {
       for (int row = 0; row < shape.rows; row += kRows) {
         device_->Pack(weight, {matrix, row, std::min(kRows, shape.rows - row), values, scales.data()});
@@ -207,32 +214,29 @@ class Bench {
     return {layout, pool, table, table};
   }
 
-  Table& table_;
-  std::unique_ptr<Device> device_;
+  std::unique_ptr<Device> device_ = cpu::MakeDevice(absl::GetFlag(FLAGS_threads));
   std::vector<Buffer> buffers_;
   std::minstd_rand random_;
 };
 
 void Main() {
-  Table table;
   for (const WeightFormat format : {WeightFormat::kBf16, WeightFormat::kFp8}) {
-    Bench(table).Linears("up", {.rows = 7168, .columns = 1024, .swiglu = true, .format = format});
-    Bench(table).Linears("down", {.rows = 1024, .columns = 3584, .format = format});
-    Bench(table).Mixtures(format);
+    Bench().Linears("up", {.rows = 7168, .columns = 1024, .swiglu = true, .format = format});
+    Bench().Linears("down", {.rows = 1024, .columns = 3584, .format = format});
+    Bench().Mixtures(format);
   }
-  Bench(table).Linears("GDN", {.rows = 8224, .columns = 1024});
-  Bench(table).AddNorms(512);
-  Bench(table).Attentions(1, 1, 512);
-  Bench(table).Attentions(1, 1, 32768);
-  Bench(table).Attentions(1, 4, 32768);
-  Bench(table).Attentions(16, 1, 512);
-  Bench(table).Attentions(1, 512, 0);
-  Bench(table).Attentions(1, 512, 3584);
-  Bench(table).GatedDeltas(1, 1);
-  Bench(table).GatedDeltas(1, 4);
-  Bench(table).GatedDeltas(16, 1);
-  Bench(table).GatedDeltas(1, 512);
-  table.Print();
+  Bench().Linears("GDN", {.rows = 8224, .columns = 1024});
+  Bench().AddNorms(512);
+  Bench().Attentions(1, 1, 512);
+  Bench().Attentions(1, 1, 32768);
+  Bench().Attentions(1, 4, 32768);
+  Bench().Attentions(16, 1, 512);
+  Bench().Attentions(1, 512, 0);
+  Bench().Attentions(1, 512, 3584);
+  Bench().GatedDeltas(1, 1);
+  Bench().GatedDeltas(1, 4);
+  Bench().GatedDeltas(16, 1);
+  Bench().GatedDeltas(1, 512);
 }
 
 }  // namespace

@@ -63,7 +63,8 @@ class Floors {
     return {
         .bytes = 2 * (weights_ + chosen * expert + head) + sequences * (state_bytes_ + kv_bytes_ * position),
         .flops = 2 * rows * (weights_ + experts.per_token() * expert) + 2 * sequences * draws_each * head +
-                 rows * flops_per_key_ * (position + (rows_each + 1) / 2.0)};
+                 rows * flops_per_key_ * (position + (rows_each + 1) / 2.0),
+        .tokens = sequences * rows_each};
   }
 
  private:
@@ -137,17 +138,15 @@ class Ranks {
 
 class Bench {
  public:
-  Bench(const wire::ModelShape& shape, Ranks& ranks, Table& table)
-      : shape_(shape), floors_(shape), ranks_(ranks), table_(table) {}
+  Bench(const wire::ModelShape& shape, Ranks& ranks) : shape_(shape), floors_(shape), ranks_(ranks) {}
 
   void Prefill(int length) {
     const std::string name = absl::StrFormat("Prefill, %d tokens", length);
     if (!Wanted(name)) return;
-    table_.Add(name, BestSeconds([&] { RunPrompt(1, length); }, [&] { Admit(1, length); }),
-               floors_.Pass(1, length, 0, 1), length);
+    Report(name, floors_.Pass(1, length, 0, 1), [&] { RunPrompt(1, length); }, [&] { Admit(1, length); });
   }
 
-  // With random weights no draft is right, so the step's time is what counts.
+  // With random weights no draft is right, so the tokens counted are those that are verified.
   void Decode(int sequences, int drafts, int length) {
     const std::string name =
         absl::StrFormat("Decode, %d streams at %d, %d drafts", sequences, length, drafts);
@@ -163,8 +162,8 @@ class Bench {
       RunPrompt(sequences, length);
       room = kReplyTokens - 1 - drafts;
     };
-    table_.Add(name, BestSeconds([&] { ranks_.Run(step); }, make_room),
-               floors_.Pass(sequences, 1 + drafts, length, 1 + drafts), sequences);
+    Report(
+        name, floors_.Pass(sequences, 1 + drafts, length, 1 + drafts), [&] { ranks_.Run(step); }, make_room);
   }
 
  private:
@@ -218,7 +217,6 @@ class Bench {
   const wire::ModelShape& shape_;
   Floors floors_;
   Ranks& ranks_;
-  Table& table_;
   google::protobuf::RepeatedPtrField<wire::PageGrant> grants_;
 };
 
@@ -238,8 +236,7 @@ void Main() {
   absl::PrintF("TP %d, loaded in %.2f s\n", absl::GetFlag(FLAGS_tp),
                absl::ToDoubleSeconds(absl::Now() - start));
 
-  Table table;
-  Bench bench(checkpoint->shape, ranks, table);
+  Bench bench(checkpoint->shape, ranks);
   bench.Prefill(16);
   bench.Prefill(512);
   bench.Prefill(4096);
@@ -251,7 +248,6 @@ void Main() {
   bench.Decode(32, 0, 128);
   absl::PrintF("Peak memory %.2f GiB, with the cache that was used\n",
                PeakResidentGib() - kProbeBytes / 0x1p30);
-  table.Print();
 }
 
 }  // namespace

@@ -6,6 +6,8 @@
 #include <chrono>
 #include <cmath>
 #include <cstring>
+#include <utility>
+#include <vector>
 
 #include "absl/flags/flag.h"
 #include "absl/flags/parse.h"
@@ -67,7 +69,8 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 ABSL_FLAG(int, threads, mekong::kernels::cpu::UsableCores(), "Threads in all");
-ABSL_FLAG(double, seconds, 1, "How long to repeat each row");
+ABSL_FLAG(uint16_t, rounds, 3, "Rounds for each row");
+ABSL_FLAG(double, seconds, 0.2, "How long to repeat a job in each round");
 ABSL_FLAG(std::vector<std::string>, only, {}, "Run only the rows whose names contain one of these");
 ABSL_FLAG(std::string, instructions, "", "An instruction set other than the host's best, such as AVX2");
 
@@ -102,7 +105,7 @@ double MeasureBandwidth(kernels::cpu::ThreadPool& pool) {
 }
 
 double MeasureFlops(kernels::cpu::ThreadPool& pool) {
-  std::vector<double> flops(16 * pool.threads());
+  std::vector<double> flops(8 * pool.threads());
   const double seconds = Seconds([&] {
     pool.Run(flops.size(),
              [&](int64_t i, int) { flops[i] = HWY_DYNAMIC_DISPATCH(MultiplyInRegisters)(0.7f + i); });
@@ -110,10 +113,26 @@ double MeasureFlops(kernels::cpu::ThreadPool& pool) {
   return flops[0] * flops.size() / seconds;
 }
 
+// In a second.
+struct Limits {
+  double bytes = 0;
+  double flops = 0;
+};
+
+Limits MeasureLimits() {
+  kernels::cpu::ThreadPool pool(absl::GetFlag(FLAGS_threads));
+  Limits limits;
+  for (int run = 0; run < 2; ++run) limits.bytes = std::max(limits.bytes, MeasureBandwidth(pool));
+  for (int run = 0; run < 2; ++run) limits.flops = std::max(limits.flops, MeasureFlops(pool));
+  return limits;
+}
+
 }  // namespace
 
 void Start(int argc, char** argv) {
   absl::ParseCommandLine(argc, argv);
+  QCHECK(absl::GetFlag(FLAGS_rounds) > 0 && absl::GetFlag(FLAGS_threads) > 0)
+      << "--rounds and --threads must be positive";
   Probe();
   const std::string name = absl::GetFlag(FLAGS_instructions);
   if (name.empty()) return;
@@ -129,38 +148,41 @@ bool Wanted(const std::string& name) {
          std::ranges::any_of(parts, [&](const auto& part) { return absl::StrContains(name, part); });
 }
 
-double BestSeconds(absl::FunctionRef<void()> job, absl::FunctionRef<void()> prepare) {
-  double best = INFINITY, total = 0;
-  for (int runs = 0; runs < 2 || total < absl::GetFlag(FLAGS_seconds); ++runs) {
-    prepare();
-    const double seconds = Seconds(job);
-    best = std::min(best, seconds);
-    total += seconds;
+void Report(const std::string& name, Work work, absl::FunctionRef<void()> job,
+            absl::FunctionRef<void()> prepare) {
+  struct Round {
+    double seconds = INFINITY;
+    Limits limits;
+    double floor = 0;
+  };
+  std::vector<Round> rounds(absl::GetFlag(FLAGS_rounds));
+  Limits before = MeasureLimits();
+  for (Round& round : rounds) {
+    for (double total = 0; total <= absl::GetFlag(FLAGS_seconds);) {
+      prepare();
+      const double seconds = Seconds(job);
+      round.seconds = std::min(round.seconds, seconds / work.times);
+      total += seconds;
+    }
+    const Limits after = MeasureLimits();
+    round.limits = {std::max(before.bytes, after.bytes), std::max(before.flops, after.flops)};
+    round.floor = std::max(work.bytes / round.limits.bytes, work.flops / round.limits.flops);
+    before = after;
   }
-  return best;
-}
+  std::ranges::sort(rounds, {}, [](const Round& round) { return round.floor / round.seconds; });
+  const auto& [seconds, limits, floor] = rounds[rounds.size() / 2];
 
-void Table::Add(const std::string& name, double seconds, Work work, int64_t tokens) {
-  rows_.push_back({name, seconds, work, tokens});
-  kernels::cpu::ThreadPool pool(absl::GetFlag(FLAGS_threads));
-  for (int run = 0; run < 2; ++run) {
-    bytes_per_second_ = std::max(bytes_per_second_, MeasureBandwidth(pool));
-    flops_per_second_ = std::max(flops_per_second_, MeasureFlops(pool));
+  static bool first = true;
+  if (std::exchange(first, false)) {
+    absl::PrintF("%s, %d threads\n%-38s %9s %9s %9s %6s  %s\n",
+                 hwy::TargetName(hwy::SupportedAndGeneratedTargets().front()), absl::GetFlag(FLAGS_threads),
+                 "", "tokens/s", "ms", "floor ms", "share", "of");
   }
-}
-
-void Table::Print() const {
-  absl::PrintF("%s, %d threads: %.1f GB/s, %.0f GFLOP/s\n\n",
-               hwy::TargetName(hwy::SupportedAndGeneratedTargets().front()), absl::GetFlag(FLAGS_threads),
-               bytes_per_second_ / 1e9, flops_per_second_ / 1e9);
-  absl::PrintF("%-44s %10s %10s %10s %6s  %s\n", "", "tokens/s", "ms", "floor ms", "share", "set by");
-  for (const Row& row : rows_) {
-    const double memory = row.work.bytes / bytes_per_second_, compute = row.work.flops / flops_per_second_;
-    const double floor = std::max(memory, compute);
-    absl::PrintF("%-44s %10.1f %10.3f %10.3f %5.0f%%  %s\n", row.name, row.tokens / row.seconds,
-                 row.seconds * 1e3, floor * 1e3, 100 * floor / row.seconds,
-                 memory > compute ? "memory" : "FLOPs");
-  }
+  absl::PrintF("%-38s %9.1f %9.3f %9.3f %5.0f%%  %s\n", name, work.tokens / seconds, seconds * 1e3,
+               floor * 1e3, 100 * floor / seconds,
+               work.bytes / limits.bytes > work.flops / limits.flops
+                   ? absl::StrFormat("%.1f GB/s", limits.bytes / 1e9)
+                   : absl::StrFormat("%.0f GFLOP/s", limits.flops / 1e9));
 }
 
 }  // namespace mekong::benchmarks

@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <string>
-#include <vector>
 
 #include "absl/flags/declare.h"
 #include "absl/functional/function_ref.h"
@@ -19,6 +18,8 @@ inline constexpr int64_t kProbeBytes = int64_t{1} << 30;
 struct Work {
   double bytes = 0;  // read from memory
   double flops = 0;  // of bf16 products
+  int tokens = 0;
+  int times = 1;  // that one run of the job does all this
 };
 
 // Parses the flags, and applies --instructions.
@@ -27,26 +28,11 @@ void Start(int argc, char** argv);
 // Whether --only lets a row with this name run.
 bool Wanted(const std::string& name);
 
-// The shortest of several runs of `job`, which together take about --seconds. `prepare` is not timed.
-double BestSeconds(absl::FunctionRef<void()> job, absl::FunctionRef<void()> prepare = [] {});
-
-// The limits are measured again beside each row, and the highest that were seen set the floors.
-class Table {
- public:
-  void Add(const std::string& name, double seconds, Work work, int64_t tokens);
-  void Print() const;
-
- private:
-  struct Row {
-    std::string name;
-    double seconds;
-    Work work;
-    int64_t tokens;
-  };
-
-  std::vector<Row> rows_;
-  double bytes_per_second_ = 0;
-  double flops_per_second_ = 0;
-};
+// Prints a row: the time that `job` takes to do `work`, and its floor. A shared host's limits drift, so the
+// job is timed in several rounds with the limits measured before and after each. A round counts its shortest
+// run and its higher limits, and the round with the median share is printed. `prepare` is not timed.
+void Report(
+    const std::string& name, Work work, absl::FunctionRef<void()> job,
+    absl::FunctionRef<void()> prepare = [] {});
 
 }  // namespace mekong::benchmarks

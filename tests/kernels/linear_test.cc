@@ -95,7 +95,7 @@ TEST_P(LinearTest, EmptyShapes) {
 
 // In FP8 this meets every code, the denormal ones too.
 TEST_P(LinearTest, IdentityGivesTheWeightsExactly) {
-  constexpr int kSize = 128, kOutputs = 40;
+  constexpr int kSize = 128, kOutputs = 130;
   const TestWeight weight = MakeWeight(kOutputs, kSize);
   std::vector<float> identity(kSize * kSize), expected;
   for (int row = 0; row < kSize; ++row) {

@@ -87,10 +87,12 @@ TestWeight OpTest::RandomWeight(const WeightShape& shape) {
   std::vector<uint8_t> codes;
   std::vector<float> scales;
   if (fp8) {
-    // Every code but NaN is as likely, which gives them a deviation near 100.
+    // Every code but NaN is as likely, which gives them a deviation near 100. As in real weights, though,
+    // most columns have no denormal code.
     scales = Normal(count / kScaleBlock, deviation / 400, deviation / 100);
     for (int64_t i = 0; i < count; ++i) {
-      codes.push_back(random_() % 127 | (random_() & 0x80));
+      const int least = i % 16 == 0 || i % 16 == 7 ? 0 : 8;
+      codes.push_back((least + random_() % (127 - least)) | (random_() & 0x80));
       result.values.push_back(DecodeE4m3(codes[i]) * scales[i / kScaleBlock]);
     }
   } else {
