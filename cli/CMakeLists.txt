@@ -1,9 +1,16 @@
+mekong_library(client SOURCES client.cc reply_printer.cc DEPS mekong_inference_grpc)
+target_compile_options(mekong_client PRIVATE -O1)
+
 add_executable(mekong
+  connection.cc
   main.cc
   plan.cc
   serve.cc
+  talk.cc
 )
 target_link_libraries(mekong PRIVATE
+  mekong_client
   mekong_locate
   mekong_program
+  mekong_server
 )

@@ -8,7 +8,6 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/notification.h"
-#include "checkpoint/json_file.h"
 #include "proto/inference.grpc.pb.h"
 
 namespace mekong::cli {
@@ -97,19 +96,11 @@ class GrpcClient : public Client {
   v1::ModelInfo model_;
 };
 
-absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> Credentials(const ClientOptions& options) {
-  if (!options.tls && options.tls_ca.empty()) return grpc::InsecureChannelCredentials();
-  grpc::SslCredentialsOptions tls;
-  if (!options.tls_ca.empty()) {
-    ABSL_ASSIGN_OR_RETURN(tls.pem_root_certs, checkpoint::ReadFile(options.tls_ca));
-  }
-  return grpc::SslCredentials(tls);
-}
-
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Client>> Client::Connect(const ClientOptions& options) {
-  ABSL_ASSIGN_OR_RETURN(const auto credentials, Credentials(options));
+  const auto credentials = options.tls ? grpc::SslCredentials({.pem_root_certs = options.tls_authority})
+                                       : grpc::InsecureChannelCredentials();
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(-1);
   // A proxy that is set for the hub's sake must not see the prompts.

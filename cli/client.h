@@ -1,7 +1,6 @@
 // A client of mekong.v1.Inference.
 #pragma once
 
-#include <filesystem>
 #include <functional>
 #include <memory>
 #include <string>
@@ -16,7 +15,7 @@ struct ClientOptions {
   std::string address;  // HOST:PORT
   std::string api_key;  // empty is none
   bool tls = false;
-  std::filesystem::path tls_ca;  // PEM; empty trusts the system's authorities. Implies `tls`
+  std::string tls_authority;  // PEM text; empty trusts the system's
 };
 
 // Thread-safe.

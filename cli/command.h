@@ -14,6 +14,8 @@ using Command = std::function<absl::Status()>;
 
 // Each declares its flags on the subcommand that it is given.
 Command DefineServe(CLI::App& app);
+Command DefineGenerate(CLI::App& app);
+Command DefineChat(CLI::App& app);
 Command DefinePlan(CLI::App& app);
 
 // --model, --tp and the other flags of a command that runs a model. Returns --model.

@@ -18,6 +18,7 @@ namespace mekong::cli {
 struct ConnectionOptions {
   ClientOptions client;
   std::filesystem::path api_key_file;  // else MEKONG_API_KEY
+  std::filesystem::path tls_ca;
   coordinator::ServerOptions server;
 };
 

@@ -16,6 +16,8 @@ struct Subcommand {
 
 constexpr Subcommand kSubcommands[] = {
     {"serve", "Serve a model over gRPC and HTTP", DefineServe},
+    {"generate", "Stream the reply to one message", DefineGenerate},
+    {"chat", "Talk with a model in the terminal", DefineChat},
     {"plan", "Show how a model would be divided among GPUs, and what would fit", DefinePlan},
 };
 

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 #include "coordinator/front/served_model.h"
 
@@ -55,6 +56,8 @@ class Front {
   std::unique_ptr<RequestPath> path_;
   std::unique_ptr<GrpcFront> grpc_;
   std::unique_ptr<HttpFront> http_;
+  absl::Mutex mutex_;
+  bool draining_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace mekong::coordinator

@@ -1,0 +1,15 @@
+// A request's Chat and Format, as the template and the constraint compiler take them.
+#pragma once
+
+#include "absl/status/statusor.h"
+#include "coordinator/text/chat_template.h"
+#include "coordinator/text/constraint_compiler.h"
+#include "proto/inference.pb.h"
+
+namespace mekong::coordinator {
+
+absl::StatusOr<ChatPrompt> RenderChat(const v1::Chat& chat, const ChatTemplate& chat_template);
+
+absl::StatusOr<ReplyDemands> DemandsOf(const v1::GenerateRequest& request);
+
+}  // namespace mekong::coordinator

@@ -1,0 +1,210 @@
+#include "coordinator/front/openai_exchange.h"
+
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "coordinator/front/field_error.h"
+#include "coordinator/front/openai_request.h"
+#include "coordinator/front/openai_writer.h"
+#include "coordinator/front/request_path.h"
+#include "coordinator/text/utf8.h"
+
+namespace mekong::coordinator {
+namespace {
+
+// Of the messages that an unstreamed response is made from. Its JSON is several times as large.
+constexpr size_t kMaxUnstreamedBytes = 64 << 20;
+
+int HttpStatus(absl::StatusCode code) {
+  switch (code) {
+    case absl::StatusCode::kInvalidArgument:
+    case absl::StatusCode::kFailedPrecondition:
+    case absl::StatusCode::kUnimplemented:
+      return 400;
+    case absl::StatusCode::kUnauthenticated:
+      return 401;
+    case absl::StatusCode::kNotFound:
+      return 404;
+    case absl::StatusCode::kResourceExhausted:
+      return 429;
+    case absl::StatusCode::kUnavailable:
+      return 503;
+    default:
+      return 500;
+  }
+}
+
+std::string_view ErrorType(int http_status) {
+  if (http_status == 401) return "authentication_error";
+  if (http_status == 429) return "rate_limit_error";
+  return http_status >= 500 ? "server_error" : "invalid_request_error";
+}
+
+absl::StatusOr<std::string> Tokenize(const RequestPath& path, std::string_view body) {
+  ABSL_ASSIGN_OR_RETURN(const OpenAiTokenizeRequest asked, ParseTokenize(body, path.info().name()));
+  ABSL_ASSIGN_OR_RETURN(const v1::TokenizeResponse response, path.Tokenize(asked.request));
+  std::string json =
+      absl::StrFormat(R"({"count":%d,"max_model_len":%d,"tokens":[%s])", response.token_ids_size(),
+                      path.info().max_model_len(), absl::StrJoin(response.token_ids(), ","));
+  if (asked.token_strings) {
+    const auto name = [&](std::string* out, int32_t id) { *out += Quote(TokenName(path.tokenizer(), id)); };
+    absl::StrAppend(&json, R"(,"token_strs":[)", absl::StrJoin(response.token_ids(), ",", name), "]");
+  }
+  return json + "}";
+}
+
+absl::StatusOr<std::string> Detokenize(const RequestPath& path, std::string_view body) {
+  ABSL_ASSIGN_OR_RETURN(const v1::DetokenizeRequest request, ParseDetokenize(body, path.info().name()));
+  ABSL_ASSIGN_OR_RETURN(const v1::DetokenizeResponse response, path.Detokenize(request));
+  return absl::StrCat(R"({"prompt":)", Quote(response.text()), "}");
+}
+
+// The replies to a request's prompts, and what has been made of them.
+class Generation {
+ public:
+  Generation(RequestPath& path, OpenAiRequest request, const std::function<void()>& wake)
+      : streamed_(request.options.stream), writer_(request, path.info().name(), path.tokenizer()) {
+    for (v1::GenerateRequest& prompt : request.prompts) {
+      replies_.push_back(path.Generate(std::move(prompt), absl::InfiniteFuture(), wake));
+    }
+  }
+  ~Generation() {
+    for (const std::shared_ptr<Reply>& reply : replies_) {
+      if (reply != nullptr) reply->Cancel();
+    }
+  }
+
+  // Nothing is sent before the first token, so that a refusal still gets its own HTTP status.
+  std::optional<HttpPart> Poll() {
+    std::string events;
+    const absl::Status status = TakeNews(events);
+    if (!status.ok() && !started_) return ErrorResponse(status);
+    const bool last = !status.ok() || ended_ == replies_.size();
+    if (!last && events.empty()) return std::nullopt;
+    if (!streamed_) return HttpPart{.body = writer_.Finish()};
+    if (!status.ok()) absl::StrAppend(&events, "data: ", ErrorResponse(status).body, "\n\n");
+    if (last) absl::StrAppend(&events, status.ok() ? writer_.Finish() : "", "data: [DONE]\n\n");
+    started_ = true;
+    return HttpPart{.content_type = "text/event-stream", .body = std::move(events), .last = last};
+  }
+
+ private:
+  absl::Status TakeNews(std::string& events) {
+    for (int prompt = 0; prompt < replies_.size(); ++prompt) {
+      if (replies_[prompt] == nullptr) continue;
+      const Reply::Batch batch = replies_[prompt]->Take();
+      for (const v1::GenerateResponse& message : batch.messages) {
+        writer_.Add(prompt, message, events);
+        if (!streamed_) held_bytes_ += message.ByteSizeLong();
+      }
+      if (held_bytes_ > kMaxUnstreamedBytes)
+        return FieldError("stream", "a response this large must be streamed");
+      if (!batch.end) continue;
+      std::exchange(replies_[prompt], nullptr)->Cancel();
+      ++ended_;
+      ABSL_RETURN_IF_ERROR(*batch.end);
+    }
+    return absl::OkStatus();
+  }
+
+  const bool streamed_;
+  OpenAiWriter writer_;
+  std::vector<std::shared_ptr<Reply>> replies_;  // null once ended
+  size_t ended_ = 0;
+  size_t held_bytes_ = 0;
+  bool started_ = false;
+};
+
+// What a request's body comes to: a response, or else prompts to run.
+struct Reading {
+  std::optional<HttpPart> response;
+  OpenAiRequest request;
+};
+
+absl::StatusOr<Reading> Read(const RequestPath& path, Endpoint endpoint, std::string_view body) {
+  if (endpoint == Endpoint::kTokenize || endpoint == Endpoint::kDetokenize) {
+    const auto answer = endpoint == Endpoint::kTokenize ? Tokenize : Detokenize;
+    ABSL_ASSIGN_OR_RETURN(std::string json, answer(path, body));
+    return Reading{.response = HttpPart{.body = std::move(json)}};
+  }
+  const auto parse = endpoint == Endpoint::kChatCompletions ? ParseChatCompletion : ParseCompletion;
+  ABSL_ASSIGN_OR_RETURN(OpenAiRequest request, parse(body, path.info().name()));
+  return Reading{.request = std::move(request)};
+}
+
+// Has the body read on another thread, and then follows the generation.
+class Exchange : public HttpExchange {
+ public:
+  Exchange(RequestPath& path, Endpoint endpoint, std::string body, std::function<void()> wake)
+      : path_(path), wake_(std::move(wake)) {
+    const size_t bytes = body.size();
+    const absl::Status queued =
+        path.Schedule(bytes, [this, box = box_, &path, endpoint, body = std::move(body)] {
+          if (box->abandoned) return;
+          absl::StatusOr<Reading> reading = Read(path, endpoint, body);
+          absl::MutexLock lock(box->mutex);
+          box->reading = std::move(reading);
+          if (!box->abandoned) wake_();
+        });
+    if (!queued.ok()) box_->reading = queued;
+  }
+  ~Exchange() override {
+    absl::MutexLock lock(box_->mutex);
+    box_->abandoned = true;
+  }
+
+  std::optional<HttpPart> Poll() override {
+    if (generation_) return generation_->Poll();
+    absl::MutexLock lock(box_->mutex);
+    if (!box_->reading) return std::nullopt;
+    absl::StatusOr<Reading>& reading = *box_->reading;
+    if (!reading.ok()) return ErrorResponse(reading.status());
+    if (!reading->response) generation_.emplace(path_, std::move(reading->request), wake_);
+    return std::move(reading->response);
+  }
+
+ private:
+  // Outlives the exchange if the client leaves.
+  struct Box {
+    absl::Mutex mutex;
+    std::atomic<bool> abandoned = false;
+    std::optional<absl::StatusOr<Reading>> reading;
+  };
+
+  RequestPath& path_;
+  const std::function<void()> wake_;
+  const std::shared_ptr<Box> box_ = std::make_shared<Box>();
+  std::optional<Generation> generation_;
+};
+
+}  // namespace
+
+std::unique_ptr<HttpExchange> OpenExchange(RequestPath& path, Endpoint endpoint, std::string body,
+                                           std::function<void()> wake) {
+  return std::make_unique<Exchange>(path, endpoint, std::move(body), std::move(wake));
+}
+
+HttpPart ErrorResponse(int http_status, std::string_view raw_message) {
+  const std::string message = ToValidUtf8(raw_message);
+  const std::string_view word = std::string_view(message).substr(0, message.find(' '));
+  const std::string_view field = word.ends_with(':') ? word.substr(0, word.size() - 1) : "";
+  const char* code = "null";
+  if (http_status == 401) code = R"("invalid_api_key")";
+  if (http_status == 404 && field == "model") code = R"("model_not_found")";
+  if (absl::StrContains(message, "maximum context length")) code = R"("context_length_exceeded")";
+  return {
+      .status = http_status,
+      .body = absl::StrFormat(R"({"error":{"message":%s,"type":"%s","param":%s,"code":%s}})", Quote(message),
+                              ErrorType(http_status), field.empty() ? "null" : Quote(field), code)};
+}
+
+HttpPart ErrorResponse(const absl::Status& status) {
+  return ErrorResponse(HttpStatus(status.code()), status.message());
+}
+
+}  // namespace mekong::coordinator
