@@ -14,3 +14,4 @@ target_link_libraries(mekong PRIVATE
   mekong_program
   mekong_server
 )
+add_dependencies(mekong mekong-worker)  # it starts the one beside it, which must be of the same build
