@@ -49,7 +49,7 @@ class AttentionTest : public MixerTest, public testing::WithParamInterface<Phase
   std::vector<Rows> Pass(const std::vector<Piece>& pieces) {
     Attention op = AppendOnly(GetParam(), pieces);
     op.out = Poisoned<Bf16>(op.batch.rows, layer_.heads.heads * layer_.head_size);
-    RunOp(op);
+    RunMixer(op, op.qkv);
     return Outputs(op.out, pieces);
   }
 
@@ -148,6 +148,7 @@ TEST_P(AttentionTest, SameBitsInAnyBatchAndAnyCuts) {
           201);
     const Rows sequence = Sequence(201), other = Sequence(5);
     const Rows whole = Pass({{0, &sequence, 0, 201}})[0];
+    ProjectInputs(layer_.columns());
     Rows pieced;
     for (const int rows : cuts) {
       const Piece piece{1, &sequence, static_cast<int>(pieced.size()), rows};

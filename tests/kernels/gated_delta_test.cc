@@ -47,8 +47,10 @@ class GatedDeltaTest : public MixerTest {
     batch.snapshot_count = snapshots.size();
     if (!snapshots.empty()) batch.snapshots = Upload(snapshots);
     const Matrix<Bf16> out = Poisoned<Bf16>(batch.rows, layer_.heads.heads * kGdnHeadSize);
-    RunOp(GatedDelta{batch, cache_, layer, layer_.heads, Inputs(pieces), Upload(layer_.conv),
-                     Upload(layer_.a_log), Upload(layer_.dt_bias), Upload(layer_.norm), layer_.epsilon, out});
+    const Matrix<Bf16> in = Inputs(pieces);
+    RunMixer(GatedDelta{batch, cache_, layer, layer_.heads, in, Upload(layer_.conv), Upload(layer_.a_log),
+                        Upload(layer_.dt_bias), Upload(layer_.norm), layer_.epsilon, out},
+             in);
     return Outputs(out, pieces);
   }
 
@@ -122,15 +124,18 @@ TEST_P(GatedDeltaPhaseTest, KnownMistakesAreFarOutsideTheTolerance) {
 TEST_P(GatedDeltaPhaseTest, SameBitsInAnyBatchAndAnyCuts) {
   const std::vector<int> cuts =
       GetParam() == Phase::kPrefill ? std::vector{64, 128, 2} : std::vector{1, 1, 2, 3, 16, 17, 40, 1, 113};
-  Start({3, 2, 2, 1}, 4);
-  const Rows sequence = Sequence(194), other = Sequence(5);
-  Rows pieced;
-  for (const int rows : cuts) {
-    const Piece piece{1, &sequence, static_cast<int>(pieced.size()), rows};
-    Append(pieced, Pass(GetParam(), {{2, &other, 0, 5}, piece, {3, &other, 0, 1}})[1]);
-    Pass(GetParam(), {{1, &other, 0, 5}}, {}, /*layer=*/0);
+  // A backend may split the work by how many heads a pass has in all.
+  for (const HeadMap heads : {HeadMap{1, 1, 1, 0}, HeadMap{6, 3, 3, 1}}) {
+    Start(heads, 4);
+    const Rows sequence = Sequence(194), other = Sequence(5);
+    Rows pieced;
+    for (const int rows : cuts) {
+      const Piece piece{1, &sequence, static_cast<int>(pieced.size()), rows};
+      Append(pieced, Pass(GetParam(), {{2, &other, 0, 5}, piece, {3, &other, 0, 1}})[1]);
+      Pass(GetParam(), {{1, &other, 0, 5}}, {}, /*layer=*/0);
+    }
+    EXPECT_TRUE(SameBits(Flatten(pieced), Flatten(Whole(GetParam(), sequence))));
   }
-  EXPECT_TRUE(SameBits(Flatten(pieced), Flatten(Whole(GetParam(), sequence))));
 }
 
 TEST_P(GatedDeltaPhaseTest, LaterTokenChangesNoEarlierBit) {
@@ -217,6 +222,7 @@ TEST_F(GatedDeltaTest, SnapshotEqualsARunThatStoppedThere) {
 TEST_F(GatedDeltaTest, LateWriteBackAndUndoneRowsKeepTheBits) {
   constexpr int kTokens = 90;
   Start({2, 1, 2, 0}, 2);
+  ProjectInputs(layer_.columns());
   const auto up_to = [&](int most) { return static_cast<int>(random()() % (most + 1)); };
   for (const int prompt : {0, 2, 9}) {
     const Rows sequence = Sequence(kTokens + kMaxDrafts);

@@ -94,4 +94,30 @@ std::vector<Rows> MixerTest::Outputs(Matrix<Bf16> out, const std::vector<Piece>&
   return outputs;
 }
 
+void MixerTest::ProjectInputs(int columns) {
+  const WeightShape shape = {.rows = columns, .columns = RoundUp(columns, 64)};
+  std::vector<Bf16> values(shape.rows * shape.columns);
+  for (int i = 0; i < columns; ++i) values[i * shape.columns + i] = ToBf16(1);
+  identity_ = {shape, Upload(std::vector<std::byte>(device().WeightBytes(shape)))};
+  device().Pack(identity_, {.rows = columns, .values = values.data()});
+}
+
+void MixerTest::RunMixer(const Op& op, Matrix<const Bf16> in) {
+  if (identity_.data == nullptr || in.rows > 8) return RunOp(op);
+  const int padded = identity_.shape.columns;
+  const Matrix<Bf16> source = Upload(std::vector<Bf16>(in.rows * padded), in.rows, padded);
+  const Matrix<Bf16> target = {const_cast<Bf16*>(in.data), in.rows, in.columns, in.stride};
+  const Bf16* poison = Poisoned<Bf16>(in.columns);
+  for (int row = 0; row < in.rows; ++row) {
+    device().Copy(source[row], in[row], in.columns * sizeof(Bf16));
+    device().Copy(target[row], poison, in.columns * sizeof(Bf16));
+  }
+  const auto both = [&] {
+    device().Run(Linear{Phase::kDecode, source, identity_, target});
+    device().Run(op);
+  };
+  ASSERT_TRUE(device().ReserveScratch(both).ok());
+  both();
+}
+
 }  // namespace mekong::kernels

@@ -44,6 +44,15 @@ class MixerTest : public OpTest {
   Matrix<Bf16> Inputs(const std::vector<Piece>& pieces);
   // The rows of each piece.
   std::vector<Rows> Outputs(Matrix<Bf16> out, const std::vector<Piece>& pieces);
+
+  // From here on, a pass of a few rows is queued right behind a projection that makes its inputs, as in a
+  // model, where a GPU may start the two together.
+  void ProjectInputs(int columns);
+  // `in` is the op's, from Inputs.
+  void RunMixer(const Op& op, Matrix<const Bf16> in);
+
+ private:
+  Weight identity_;
 };
 
 }  // namespace mekong::kernels
