@@ -76,6 +76,9 @@ MEKONG_PTX uint4 LoadWeights(const void* global) {
   return value;
 }
 
+// 16 bytes in one instruction. Under a condition, nvcc may turn a plain store into four.
+MEKONG_PTX void StoreGlobal(void* global, uint4 value) { __stwb(static_cast<uint4*>(global), value); }
+
 // Starts to copy 16 bytes, or to write 16 zeros without reading if not `valid`.
 MEKONG_PTX void CopyAsync(void* shared, const void* global, bool valid = true) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SharedAddress(shared)), "l"(global),
@@ -137,9 +140,12 @@ MEKONG_PTX void MmaTf32(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint
 #define MEKONG_HOPPER(...) __trap()
 #endif
 
+#define MEKONG_FIRST_32                                    \
+  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
+  "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define MEKONG_FIRST_64                                              \
-  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,"           \
-  "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31," \
+  MEKONG_FIRST_32                                                    \
+  ","                                                                \
   "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
   "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define MEKONG_SECOND_64                                                         \
@@ -159,6 +165,10 @@ MEKONG_PTX void Pin(float (&d)[kTiles][4]) {
   for (int i = 0; i < kTiles; ++i) asm volatile("" : MEKONG_SUMS_4(i)::"memory");
 }
 
+MEKONG_PTX void Pin(uint32_t (&a)[4]) {
+  asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3])::"memory");
+}
+
 // Goes between a thread's writes to shared memory and the barrier after which a warpgroup reads them.
 MEKONG_PTX void PublishToWarpgroups() { MEKONG_HOPPER("fence.proxy.async.shared::cta;" :: : "memory"); }
 
@@ -170,6 +180,11 @@ MEKONG_PTX void BeginWarpgroupMmas(float (&d)[kTiles][4]) {
 
 // Starts D[64, 8 * tiles] += A[64, 16] * B[8 * tiles, 16]^T in bf16, where `a` and `b` are from Descriptor().
 // Each warp has 16 rows of D, and each d[i] is 8 columns of those, as in Mma.
+MEKONG_PTX void WarpgroupMma(float (&d)[8][4], uint64_t a, uint64_t b) {
+  MEKONG_HOPPER("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" MEKONG_FIRST_32
+                "}, %32, %33, 1, 1, 1, 0, 0;" : MEKONG_SUMS_16(0),
+                MEKONG_SUMS_16(4) : "l"(a), "l"(b));
+}
 MEKONG_PTX void WarpgroupMma(float (&d)[16][4], uint64_t a, uint64_t b) {
   MEKONG_HOPPER("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" MEKONG_FIRST_64
                 "}, %64, %65, 1, 1, 1, 0, 0;" : MEKONG_SUMS_64(0) : "l"(a),
@@ -179,6 +194,13 @@ MEKONG_PTX void WarpgroupMma(float (&d)[32][4], uint64_t a, uint64_t b) {
   MEKONG_HOPPER("wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 {" MEKONG_FIRST_64 "," MEKONG_SECOND_64
                 "}, %128, %129, 1, 1, 1, 0, 0;" : MEKONG_SUMS_64(0),
                 MEKONG_SUMS_64(16) : "l"(a), "l"(b));
+}
+// A[64, 16] * B[16, 64], where `b` names 16 whole rows. Each warp holds its rows of A as for Mma, pinned
+// before BeginWarpgroupMmas.
+MEKONG_PTX void WarpgroupMmaTransposed(float (&d)[8][4], const uint32_t (&a)[4], uint64_t b) {
+  MEKONG_HOPPER("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" MEKONG_FIRST_32
+                "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 1;" : MEKONG_SUMS_16(0),
+                MEKONG_SUMS_16(4) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 }
 // A[64, 32] * B[128, 32]^T in E4M3. Its sums keep only about 14 bits.
 MEKONG_PTX void WarpgroupMmaFp8(float (&d)[16][4], uint64_t a, uint64_t b, bool accumulate) {
@@ -230,6 +252,7 @@ MEKONG_PTX float FastReciprocal(float x) {
   return x;
 }
 
+#undef MEKONG_FIRST_32
 #undef MEKONG_FIRST_64
 #undef MEKONG_HOPPER
 #undef MEKONG_MMA

@@ -279,6 +279,35 @@ void MmaTf32(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 
 void PublishToWarpgroups() { Block::Current().thread().unfenced = false; }
 
+// This one is done at once. Each pair of tiles of B is 32 bytes of its rows.
+void WarpgroupMmaTransposed(float (&d)[8][4], const uint32_t (&a)[4], uint64_t b) {
+  if (Block::Current().thread().unfenced) Block::Current().Fail("wgmma comes before PublishToWarpgroups()");
+  struct Operands {
+    float (*d)[4];
+    const uint32_t* a;
+    uint64_t b;
+  } own = {d, a, b};
+  fibers::Together(own, [](fibers::Lanes<Operands> lanes) {
+    float left[16][16];
+    for (int i = 0; i < 16 * 16; ++i) {
+      const int row = i / 16, k = i % 16;
+      left[row][k] = fibers::Bf16Format::Decode(lanes[row % 8 * 4 + k % 8 / 2].a[k / 8 * 2 + row / 8], k % 2);
+    }
+    for (int pair = 0; pair < 4; ++pair) {
+      fibers::Vector right[2][16];
+      for (int k = 0; k < 16; ++k) {
+        float row[16];
+        fibers::ReadRow<fibers::Bf16Format>(lanes[0].b + 2 * pair, k, row, 1);
+        for (int half = 0; half < 2; ++half)
+          std::memcpy(&right[half][k], row + 8 * half, sizeof(fibers::Vector));
+      }
+      for (int half = 0; half < 2; ++half) {
+        fibers::Accumulate(left, right[half], [&](int lane) { return lanes[lane].d[2 * pair + half]; });
+      }
+    }
+  });
+}
+
 void CommitWarpgroupMmas() {
   Block::Current().Meet([](void* const(&)[fibers::kLanes]) { ++Block::Current().warp().product_groups; },
                         nullptr);

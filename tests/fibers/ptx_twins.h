@@ -48,6 +48,7 @@ inline uint32_t ReduceMin(uint32_t value) { return ~ReduceMax(~value); }
 inline uint32_t Ballot(bool vote) { return ReduceAdd(uint32_t{vote} << threadIdx.x % 32); }
 
 inline uint4 LoadWeights(const void* global) { return *static_cast<const uint4*>(global); }
+inline void StoreGlobal(void* global, uint4 value) { *static_cast<uint4*>(global) = value; }
 void CopyAsync(void* shared, const void* global, bool valid = true);
 void CommitCopies();
 template <int kPending>
@@ -62,6 +63,7 @@ void Mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
 void MmaF16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
 void MmaTf32(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
 
+inline void Pin(uint32_t (&)[4]) {}
 void PublishToWarpgroups();
 template <int kTiles>
 void BeginWarpgroupMmas(float (&)[kTiles][4]) {}
@@ -69,6 +71,7 @@ template <int kTiles>
 void WarpgroupMma(float (&d)[kTiles][4], uint64_t a, uint64_t b) {
   fibers::StartProduct(d, 8 * kTiles, a, b, /*accumulate=*/true, /*fp8=*/false);
 }
+void WarpgroupMmaTransposed(float (&d)[8][4], const uint32_t (&a)[4], uint64_t b);
 inline void WarpgroupMmaFp8(float (&d)[16][4], uint64_t a, uint64_t b, bool accumulate) {
   fibers::StartProduct(d, 128, a, b, accumulate, /*fp8=*/true);
 }
