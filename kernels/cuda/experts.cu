@@ -67,7 +67,7 @@ struct DownMemory {
 
 // The grid is strips by rows, with a warp for each term. The router's kernel ended before StreamedUpKernel
 // let this one start, so it finds its experts and starts on their weights without waiting.
-__global__ void __launch_bounds__(kMaxTerms* kWarpSize)
+__global__ void __maxnreg__(96)
     StreamedDownKernel(const __grid_constant__ Experts op, const __grid_constant__ Weights weights,
                        Matrix<const Bf16> hidden) {
   auto& memory = Shared<DownMemory>();
@@ -83,9 +83,9 @@ __global__ void __launch_bounds__(kMaxTerms* kWarpSize)
   const int steps = matrix >= 0 ? strip.weight.steps : 0;
   float sums[1][4] = {};
   if (strip.weight.fp8) {
-    StreamSlice<true, 1, 4>(strip, 0, steps, hidden.Rows(row * terms + Warp(), 1), sums);
+    StreamSlice<true, 1>(strip, 0, steps, hidden.Rows(row * terms + Warp(), 1), sums);
   } else {
-    StreamSlice<false, 1, 4>(strip, 0, steps, hidden.Rows(row * terms + Warp(), 1), sums);
+    StreamSlice<false, 1>(strip, 0, steps, hidden.Rows(row * terms + Warp(), 1), sums);
   }
   if (Lane() % 4 == 0) {
     const uint32_t pair = PackBf16(sums[0][0], sums[0][2]);
@@ -96,6 +96,7 @@ __global__ void __launch_bounds__(kMaxTerms* kWarpSize)
 
   if (threadIdx.x >= kStripRows) return;
   float total = 0;
+#pragma unroll 4
   for (int i = 0; i < terms; ++i) {
     const Term term = memory.terms[i];
     if (term.matrix >= 0) total = fmaf(term.weight, ToFloat(memory.results[i][threadIdx.x]), total);

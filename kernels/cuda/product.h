@@ -16,14 +16,15 @@ namespace mekong::kernels::cuda {
 struct SumOrder {
   // With at most so many slices, and groups.
   static SumOrder Cut(int steps, int slices, int groups) {
-    const int slice_steps = max(2, DivideUp(steps, slices)), used = max(1, DivideUp(steps, slice_steps));
+    const int slice_steps = max(2, RoundUp(DivideUp(steps, slices), 2)),
+              used = max(1, DivideUp(steps, slice_steps));
     return {slice_steps, used, DivideUp(used, groups)};
   }
   static SumOrder Whole(int steps) { return Cut(steps, 1, 1); }
 
   MEKONG_HOST_DEVICE int Groups() const { return DivideUp(slices, group_slices); }
 
-  int slice_steps = 1;
+  int slice_steps = 2;  // even, so that a slice holds whole blocks of FP8
   int slices = 1;
   int group_slices = 1;
 };
@@ -60,14 +61,14 @@ struct WeightStep {
   static constexpr int kPanels = kFp8 ? 1 : 2;
 
   uint4 chunks[kPanels][2];  // of rows g and g + 8
-  float2 scales;
 };
 
 // A lane's part of one step of token g. A product does not mind which columns a lane has, if it has the same
 // ones of both operands, so each takes whole 16-byte chunks.
 template <bool kFp8>
 struct InputStep {
-  __device__ static int Chunk(int i) { return kFp8 ? 2 * (Lane() % 4) + i : Lane() % 4 + 4 * i; }
+  static constexpr int kChunkStride = kFp8 ? 1 : 4;
+  __device__ static int Chunk(int i) { return Lane() % 4 * (kFp8 ? 2 : 1) + i * kChunkStride; }
 
   uint4 chunks[2];
 };
@@ -76,8 +77,7 @@ struct InputStep {
 template <bool kFp8>
 class WeightOperand {
  public:
-  __device__ explicit WeightOperand(const WeightStep<kFp8>& step) {
-    if constexpr (kFp8) scales_ = step.scales;
+  __device__ WeightOperand(const WeightStep<kFp8>& step, float2 scales) : scales_(scales) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
 #pragma unroll
@@ -120,7 +120,7 @@ class WeightOperand {
   }
 
   uint32_t a_[4][4];
-  float2 scales_ = {};
+  float2 scales_;  // of rows g and g + 8, in FP8
 };
 
 }  // namespace mekong::kernels::cuda

@@ -67,10 +67,10 @@ MEKONG_PTX uint32_t ReduceAdd(uint32_t value) { return __reduce_add_sync(~0u, va
 
 // ---- Memory ----
 
-// 16 bytes that no kernel writes, read once.
+// 16 bytes that are read once. Not ld.global.nc, which ptxas moves behind a later WaitForPreviousKernel().
 MEKONG_PTX uint4 LoadWeights(const void* global) {
   uint4 value;
-  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
                : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
                : "l"(global));
   return value;

@@ -14,53 +14,70 @@ struct Strip {
   int index;
 };
 
-// One warp multiplies `steps` steps of a strip, from `first` on, by up to 8 * kTiles rows. It keeps kDepth
-// steps of weights in flight, and calls WaitForPreviousKernel().
-template <bool kFp8, int kTiles, int kDepth>
+// One warp multiplies `steps` steps of a strip, from the even step `first` on, by up to 8 * kTiles rows. It
+// keeps 128 bytes of weights in flight in each lane, and calls WaitForPreviousKernel().
+template <bool kFp8, int kTiles>
 __device__ void StreamSlice(const Strip& strip, int first, int steps, Matrix<const Bf16> in,
                             float (&sums)[kTiles][4]) {
   using Weights = WeightStep<kFp8>;
+  constexpr int kStepBytes = Weights::kPanels * kPanelBytes;
+  constexpr int kDepth = 4 / Weights::kPanels;  // steps
   const int g = Lane() / 4, row = strip.index * kStripRows;
-  const std::byte* values =
-      strip.weight.Values(strip.matrix, row) + first * Weights::kPanels * kPanelBytes + 16 * Lane();
-  const float* scales = strip.weight.Scale(strip.matrix, row + g);
-  const auto load_weights = [&](Weights& to, int step) {
-    if (step >= steps) return;
+
+  // The pointers advance, and `step` counts from them.
+  const std::byte* values = strip.weight.Values(strip.matrix, row) + first * kStepBytes + 16 * Lane();
+  const float* scales = strip.weight.Scale(strip.matrix, row + g, first / 2);
+  const Bf16* columns[kTiles];
+  Weights weights[kDepth];
+  float2 block_scales[kDepth / 2];
+  InputStep<kFp8> inputs[2][kTiles];
+  const auto load_weights = [&](int step) {
+    Weights& to = weights[step % kDepth];
 #pragma unroll
     for (int i = 0; i < 2 * Weights::kPanels; ++i) {
-      to.chunks[i / 2][i % 2] = LoadWeights(values + (2 * Weights::kPanels * step + i) * (kPanelBytes / 2));
+      to.chunks[i / 2][i % 2] = LoadWeights(values + step * kStepBytes + i * (kPanelBytes / 2));
     }
-    if constexpr (kFp8) to.scales = Load<float2>(scales + (first + step) / 2 * kStripRows);
+    // Two steps share their scales, which come with the second, when the ones before are no longer needed.
+    if (kFp8 && step % 2 == 1) block_scales[step % kDepth / 2] = Load<float2>(scales + step / 2 * kStripRows);
   };
-  // Lanes past the last row repeat it, which costs no traffic.
-  const auto load_inputs = [&](InputStep<kFp8>(&to)[kTiles], int step) {
-    if (step >= steps) return;
+  const auto load_inputs = [&](int step) {
 #pragma unroll
     for (int i = 0; i < 2 * kTiles; ++i) {
-      const Bf16* columns = in[min(i / 2 * 8 + g, in.rows - 1)] + (first + step) * kStepColumns;
-      to[i / 2].chunks[i % 2] = Load<uint4>(columns + 8 * InputStep<kFp8>::Chunk(i % 2));
+      const int offset = step * kStepColumns + i % 2 * 8 * InputStep<kFp8>::kChunkStride;
+      inputs[step % 2][i / 2].chunks[i % 2] = Load<uint4>(columns[i / 2] + offset);
     }
   };
 
-  static_assert(kDepth % 2 == 0);
-  Weights weights[kDepth] = {};
-  InputStep<kFp8> inputs[2][kTiles] = {};
 #pragma unroll
-  for (int i = 0; i < kDepth; ++i) load_weights(weights[i], i);
+  for (int step = 0; step < kDepth; ++step) {
+    if (step < steps) load_weights(step);
+  }
   WaitForPreviousKernel();
-  load_inputs(inputs[0], 0);
-  load_inputs(inputs[1], 1);
+  if (steps <= 0) return;
+  // Lanes past the last row repeat it, which costs no traffic.
+#pragma unroll
+  for (int tile = 0; tile < kTiles; ++tile) {
+    columns[tile] = in[min(8 * tile + g, in.rows - 1)] + first * kStepColumns + 8 * InputStep<kFp8>::Chunk(0);
+  }
+  load_inputs(0);
+  if (steps > 1) load_inputs(1);
+
 #pragma unroll 1
-  for (int step = 0; step < steps; step += kDepth) {
+  while (true) {
 #pragma unroll
-    for (int i = 0; i < kDepth; ++i) {
-      if (step + i >= steps) break;
-      const WeightOperand<kFp8> operand(weights[i]);
+    for (int step = 0; step < kDepth; ++step) {
+      const WeightOperand<kFp8> operand(weights[step], kFp8 ? block_scales[step / 2] : float2{});
 #pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) operand.Multiply(inputs[i % 2][tile], sums[tile]);
-      load_weights(weights[i], step + i + kDepth);
-      load_inputs(inputs[i % 2], step + i + 2);
+      for (int tile = 0; tile < kTiles; ++tile) operand.Multiply(inputs[step % 2][tile], sums[tile]);
+      if (step + 1 == steps) return;
+      if (step + kDepth < steps) load_weights(step + kDepth);
+      if (step + 2 < steps) load_inputs(step + 2);
     }
+    steps -= kDepth;
+    values += kDepth * kStepBytes;
+    scales += kDepth / 2 * kStripRows;
+#pragma unroll
+    for (const Bf16*& pointer : columns) pointer += kDepth * kStepColumns;
   }
 }
 
@@ -75,22 +92,20 @@ __device__ void StreamStrip(const Strip& strip, SumOrder order, Matrix<const Bf1
                             SliceSums<kTiles>& slices) {
   float sums[kTiles][4] = {};
   const int first = Warp() * order.slice_steps;
-  // Either depth is 128 bytes a thread.
-  StreamSlice<kFp8, kTiles, kFp8 ? 4 : 2>(strip, first, min(order.slice_steps, strip.weight.steps - first),
-                                          in, sums);
+  StreamSlice<kFp8, kTiles>(strip, first, min(order.slice_steps, strip.weight.steps - first), in, sums);
 #pragma unroll
   for (int i = 0; i < kTiles; ++i)
     slices[Warp()][i][Lane()] = {sums[i][0], sums[i][1], sums[i][2], sums[i][3]};
   __syncthreads();
 
   for (int tile = Warp(); tile < kTiles; tile += order.slices) {
-    float4 total = {};
-    for (int slice = 0; slice < order.slices;) {
-      float4 group = {};
-      const int end = min(slice + order.group_slices, order.slices);
-      for (; slice < end; ++slice) group = Plus(group, slices[slice][tile][Lane()]);
-      total = Plus(total, group);
+    float4 total = {}, group = {};
+#pragma unroll 4
+    for (int slice = 0, end = order.group_slices; slice < order.slices; ++slice) {
+      if (slice == end) total = Plus(total, group), group = {}, end += order.group_slices;
+      group = Plus(group, slices[slice][tile][Lane()]);
     }
+    total = Plus(total, group);
     const auto write = [&](int row, float top, float bottom) {
       if (row >= in.rows) return;
       const int column = strip.index * strip.weight.StripOutputs() + Lane() / 4;

@@ -12,6 +12,10 @@ inline constexpr int kTileThreads = 256;
 inline constexpr int kStageRowBytes = 128;
 
 struct Stage {
+  __device__ float2 Scales(int strip) const {
+    return Load<float2>(scales + strip * kStripRows + Lane() / 4 * 2);
+  }
+
   const std::byte* weights;
   const std::byte* inputs;
   const float* scales;
@@ -40,8 +44,8 @@ struct WarpMath {
   __device__ void Start(const Stage& /*stage*/) {}
 
   __device__ void Finish(const Stage& stage) {
-    const WeightOperand<kFp8> first(ReadWeights(stage, FirstStrip()));
-    const WeightOperand<kFp8> last(ReadWeights(stage, FirstStrip() + kStrips - 1));
+    const WeightOperand<kFp8> first = ReadWeights(stage, FirstStrip());
+    const WeightOperand<kFp8> last = ReadWeights(stage, FirstStrip() + kStrips - 1);
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
       // An expert's tile is often nearly empty. In larger tiles a branch would cost more than it saves.
@@ -73,7 +77,7 @@ struct WarpMath {
     return Load<uint4>(rows + row * kStageRowBytes + 16 * (chunk ^ Swizzle(row)));
   }
 
-  __device__ static WeightStep<kFp8> ReadWeights(const Stage& stage, int strip) {
+  __device__ static WeightOperand<kFp8> ReadWeights(const Stage& stage, int strip) {
     WeightStep<kFp8> step = {};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -85,8 +89,7 @@ struct WarpMath {
         step.chunks[1][half] = ReadChunk(stage.weights, row, Lane() % 4 + 4);
       }
     }
-    if constexpr (kFp8) step.scales = Load<float2>(stage.scales + strip * kStripRows + Lane() / 4 * 2);
-    return step;
+    return {step, kFp8 ? stage.Scales(strip) : float2{}};
   }
 
   float slice_[kStrips][kTiles][4] = {};
@@ -130,7 +133,7 @@ struct WarpgroupMath {
   __device__ void Finish(const Stage& stage) {
     WaitForWarpgroupMmas<kBusyStages - 1>(Target());
     if constexpr (kFp8) {
-      const auto scales = Load<float2>(stage.scales + Warp() * kStripRows + Lane() / 4 * 2);
+      const auto scales = stage.Scales(Warp());
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile)
         WeightOperand<true>::AddScaled(unscaled_[tile], scales, sums[0][tile]);

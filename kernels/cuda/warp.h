@@ -84,7 +84,8 @@ __device__ inline void StoreBf16x8(Bf16* to, const float (&v)[8]) {
 // 1,024 bytes, its rows have 128, and the 16-byte chunk c of row r lies at c ^ r % 8.
 __device__ inline uint64_t Descriptor(const void* tile, int first_byte) {
   constexpr uint64_t kSwizzle128 = 1, kEightRows = 1024 / 16;
-  return kSwizzle128 << 62 | kEightRows << 32 | 1 << 16 | ((SharedAddress(tile) + first_byte) / 16 & 0x3fff);
+  return kSwizzle128 << 62 | kEightRows << 32 | 1 << 16 |
+         ((SharedAddress(tile) / 16 & 0x3fff) + first_byte / 16);
 }
 
 __device__ inline float FastExp(float x) { return FastExp2(x * kLog2E); }
