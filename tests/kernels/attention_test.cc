@@ -167,17 +167,35 @@ TEST_P(AttentionTest, RowsOverwriteThoseThatWereUndone) {
   EXPECT_TRUE(SameBits(Flatten(Pass({{1, &sequence, 64, 2}})[0]), Flatten(expected)));
 }
 
-// The rows straddle a page, far enough in that a backend's splits of the keys each hold several pages.
-TEST_P(AttentionTest, LongContextMatchesReferenceAloneOrAmongManyRows) {
-  constexpr int kContext = 74 * kPageTokens, kRows = 70;
-  Start({.heads = {2, 1, 2, 0}}, 1, kContext + kRows);
-  const Rows sequence = Sequence(kContext + kRows);
-  RunOp(AppendOnly(Phase::kPrefill, {{0, &sequence, 0, kContext}}));
-  const Rows many = Pass({{0, &sequence, kContext, kRows}})[0];
-  EXPECT_LT(Error(many, sequence, kContext), kTolerance);
+// So long that a backend's splits of the keys each hold several pages.
+constexpr int kLongContext = 74 * kPageTokens;
+
+TEST_P(AttentionTest, LongContextMatchesReference) {
+  Start({.heads = {2, 1, 2, 0}}, 1, kLongContext + 70);
+  for (const int rows : {2, 70}) ExpectReference(kLongContext, rows);
+}
+
+// Rounding to bf16 hides most changes in the order of a sum. So all keys weigh the same and huge values
+// cancel, which leaves outputs that are made of rounding errors.
+TEST_P(AttentionTest, LongContextIsSummedInOneOrder) {
+  constexpr int kRows = 70;
+  Start({.heads = {2, 1, 2, 0}}, 1, kLongContext + kRows);
+  Rows sequence = Sequence(kLongContext + kRows);
+  const int values = layer_.columns() - layer_.head_size, keys = values - layer_.head_size;
+  for (auto& row : sequence) std::fill(row.begin() + keys, row.begin() + values, 0);
+  for (int t = 0; t < kLongContext / 2; ++t) {
+    for (int i = values; i < layer_.columns(); ++i) {
+      sequence[t][i] = std::ldexp(sequence[t][i], random()() % 24);
+      sequence[kLongContext / 2 + t][i] = -sequence[t][i];
+    }
+  }
+  RunOp(AppendOnly(Phase::kPrefill, {{0, &sequence, 0, kLongContext}}));
+  const Rows many = Pass({{0, &sequence, kLongContext, kRows}})[0];
   const int first = GetParam() == Phase::kPrefill ? 64 : 62;
-  EXPECT_TRUE(
-      SameBits(Flatten(Pass({{0, &sequence, kContext + first, 4}})[0]), Flatten(Slice(many, first, 4))));
+  for (const int rows : {1, 4}) {
+    EXPECT_TRUE(SameBits(Flatten(Pass({{0, &sequence, kLongContext + first, rows}})[0]),
+                         Flatten(Slice(many, first, rows))));
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(, AttentionTest, testing::Values(Phase::kPrefill, Phase::kDecode),
