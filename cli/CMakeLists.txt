@@ -2,6 +2,9 @@ mekong_library(client SOURCES client.cc reply_printer.cc DEPS mekong_inference_g
 target_compile_options(mekong_client PRIVATE -O1)
 
 add_executable(mekong
+  bench.cc
+  bench_load.cc
+  bench_report.cc
   connection.cc
   main.cc
   plan.cc

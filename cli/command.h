@@ -17,6 +17,7 @@ Command DefineServe(CLI::App& app);
 Command DefineGenerate(CLI::App& app);
 Command DefineChat(CLI::App& app);
 Command DefinePlan(CLI::App& app);
+Command DefineBench(CLI::App& app);
 
 // --model, --tp and the other flags of a command that runs a model. Returns --model.
 CLI::Option* AddModelFlags(CLI::App& app, coordinator::ServerOptions& options);

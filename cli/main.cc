@@ -19,6 +19,7 @@ constexpr Subcommand kSubcommands[] = {
     {"generate", "Stream the reply to one message", DefineGenerate},
     {"chat", "Talk with a model in the terminal", DefineChat},
     {"plan", "Show how a model would be divided among GPUs, and what would fit", DefinePlan},
+    {"bench", "Measure a server under load", DefineBench},
 };
 
 }  // namespace
