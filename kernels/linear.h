@@ -16,6 +16,7 @@ struct LinearOf {
   Matrix<const Bf16> in;
   Weight weight;
   Matrix<Out> out;
+  int first_needed = 0;  // a backend may leave out the outputs before this one
 };
 
 using Linear = LinearOf<Bf16>;

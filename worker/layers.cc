@@ -42,7 +42,10 @@ void GatedAttention::Forward(const Pass& pass, Activations in) const {
   out_(pass, heads);
 }
 
-void GatedAttention::Remember(const Pass& pass, Activations in) const { Attend(pass, qkv_(pass, in), {}); }
+void GatedAttention::Remember(const Pass& pass, Activations in) const {
+  const int first_key_column = out_.inputs() * (op_.gated ? 2 : 1);
+  Attend(pass, qkv_(pass, in, first_key_column), {});
+}
 
 void GatedAttention::Attend(const Pass& pass, Activations qkv, Activations out) const {
   kernels::Attention op = op_;

@@ -1,6 +1,7 @@
 // Linear layers whose type says how the ranks divide them.
 #pragma once
 
+#include <algorithm>
 #include <initializer_list>
 #include <vector>
 
@@ -20,11 +21,12 @@ class ColumnParallelLinear {
 
   int outputs() const { return outputs_; }
 
-  Activations operator()(const Pass& pass, Activations in) const {
+  Activations operator()(const Pass& pass, Activations in, int first_needed = 0) const {
     const Activations out = pass.Projected(outputs_);
     int column = 0;
     for (const kernels::Weight& weight : weights_) {
-      pass.Multiply(in, weight, out.Columns(column, weight.shape.outputs()));
+      pass.Multiply(in, weight, out.Columns(column, weight.shape.outputs()),
+                    std::max(first_needed - column, 0));
       column += weight.shape.outputs();
     }
     return out;

@@ -106,6 +106,7 @@ struct Tasks {
   int64_t end;  // counted over all products
   int rows;
   int blocks;
+  int first_panel;
   int panels;
 };
 
@@ -118,23 +119,30 @@ void Multiply(std::span<const Product> products, Context& context) {
     const auto [rows, outputs] =
         std::visit([](auto out) { return std::pair(out.rows, out.columns); }, products[i].out);
     const int blocks = DivideUp(rows, kMaxBlockRows);
-    const int panels = DivideUp(outputs, OutputsPerPanel(products[i].weight.shape));
+    const int width = OutputsPerPanel(products[i].weight.shape);
+    const int first_panel = std::min(products[i].first_needed, outputs) / width;
+    const int panels = DivideUp(outputs, width) - first_panel;
     total += int64_t{blocks} * panels;
-    all[i] = {total, rows, blocks, panels};
+    all[i] = {total, rows, blocks, first_panel, panels};
   }
 
   context.ParallelFor(total, [&](int64_t task, Scratch& scratch) {
     const auto tasks = std::ranges::upper_bound(all, task, {}, &Tasks::end);
     const int index = task - tasks->end + tasks->blocks * tasks->panels, block = index / tasks->panels;
     const int first = tasks->rows * block / tasks->blocks, end = tasks->rows * (block + 1) / tasks->blocks;
-    HWY_DYNAMIC_DISPATCH(MultiplyBlock)(products[tasks - all.begin()], index % tasks->panels, first,
-                                        end - first, scratch);
+    HWY_DYNAMIC_DISPATCH(MultiplyBlock)(products[tasks - all.begin()],
+                                        tasks->first_panel + index % tasks->panels, first, end - first,
+                                        scratch);
   });
 }
 
-void Run(const Linear& op, Context& context) { Multiply({{{op.in, op.weight, 0, op.out}}}, context); }
+void Run(const Linear& op, Context& context) {
+  Multiply({{{op.in, op.weight, 0, op.out, op.first_needed}}}, context);
+}
 
-void Run(const LinearToFloat& op, Context& context) { Multiply({{{op.in, op.weight, 0, op.out}}}, context); }
+void Run(const LinearToFloat& op, Context& context) {
+  Multiply({{{op.in, op.weight, 0, op.out, op.first_needed}}}, context);
+}
 
 }  // namespace mekong::kernels::cpu
 #endif

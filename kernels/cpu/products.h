@@ -17,6 +17,7 @@ struct Product {
   Weight weight;
   int matrix = 0;
   std::variant<Matrix<Bf16>, Matrix<float>> out;
+  int first_needed = 0;
 };
 
 // All in one parallel loop.

@@ -1,5 +1,7 @@
 #include "kernels/cpu/thread_pool.h"
 
+#include <sched.h>
+
 #include <chrono>
 #include <optional>
 
@@ -33,6 +35,15 @@ bool SpinUntil(Condition condition) {
   return false;
 }
 
+// Moves this thread to another of its cores, if it has one, and leaves it free to move on.
+void LeaveCore(int core) {
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof(allowed), &allowed) != 0) return;
+  cpu_set_t others = allowed;
+  CPU_CLR(core, &others);
+  if (sched_setaffinity(0, sizeof(others), &others) == 0) sched_setaffinity(0, sizeof(allowed), &allowed);
+}
+
 }  // namespace
 
 ThreadPool::ThreadPool(int threads) : shares_(threads) {
@@ -52,6 +63,7 @@ void ThreadPool::Run(int64_t count, Body body) {
     return;
   }
   body_ = &body;
+  callers_core_.store(sched_getcpu(), std::memory_order_relaxed);
   unfinished_.store(count, std::memory_order_relaxed);
   for (int thread = 0; thread < threads(); ++thread) {
     const uint64_t first = count * thread / threads(), end = count * (thread + 1) / threads();
@@ -81,7 +93,12 @@ void ThreadPool::Work(int thread) {
 }
 
 void ThreadPool::Serve(int thread) {
-  for (uint32_t loop = AwaitLoop(0); !stopping_; loop = AwaitLoop(loop)) Work(thread);
+  for (uint32_t loop = AwaitLoop(0); !stopping_; loop = AwaitLoop(loop)) {
+    // Linux likes to wake a thread beside the one that woke it, and can take seconds to part two busy ones.
+    if (const int core = sched_getcpu(); core == callers_core_.load(std::memory_order_relaxed))
+      LeaveCore(core);
+    Work(thread);
+  }
 }
 
 uint32_t ThreadPool::AwaitLoop(uint32_t seen) {

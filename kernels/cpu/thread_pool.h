@@ -39,6 +39,7 @@ class ThreadPool {
   std::vector<std::thread> helpers_;
   alignas(64) std::atomic<uint32_t> loop_ = 0;  // counts calls of Run
   const Body* body_ = nullptr;
+  std::atomic<int> callers_core_ = -1;
   std::atomic<bool> stopping_ = false;
   std::atomic<int> sleepers_ = 0;
   alignas(64) std::atomic<int64_t> unfinished_ = 0;

@@ -122,8 +122,10 @@ struct Limits {
 Limits MeasureLimits() {
   kernels::cpu::ThreadPool pool(absl::GetFlag(FLAGS_threads));
   Limits limits;
-  for (int run = 0; run < 2; ++run) limits.bytes = std::max(limits.bytes, MeasureBandwidth(pool));
-  for (int run = 0; run < 2; ++run) limits.flops = std::max(limits.flops, MeasureFlops(pool));
+  for (int run = 0; run < 3; ++run) {
+    limits.flops = std::max(limits.flops, MeasureFlops(pool));
+    limits.bytes = std::max(limits.bytes, MeasureBandwidth(pool));
+  }
   return limits;
 }
 

@@ -13,7 +13,7 @@ add_library(mekong_op_suite OBJECT
 target_link_libraries(mekong_op_suite PUBLIC mekong_base GTest::gmock)
 target_compile_options(mekong_op_suite PRIVATE -O1)
 
-mekong_test(cpu_ops SOURCES cpu_main.cc DEPS mekong_op_suite mekong_kernels_cpu)
+mekong_test(cpu_ops SOURCES cpu_main.cc cpu_threads_test.cc DEPS mekong_op_suite mekong_kernels_cpu)
 mekong_test(cpu_runtime SOURCES cpu_runtime_test.cc DEPS mekong_kernels_cpu)
 
 mekong_test(cuda_ops SOURCES cuda_main.cc DEPS mekong_op_suite mekong_kernels_cuda)

@@ -119,6 +119,16 @@ TEST_P(LinearTest, FewerOutputsHaveTheSameBits) {
   }
 }
 
+TEST_P(LinearTest, NeededOutputsHaveTheSameBits) {
+  constexpr int kOutputs = 200, kColumns = 128, kFirst = 131;
+  const TestWeight weight = MakeWeight(kOutputs, kColumns);
+  const Matrix<Bf16> in = Upload(NormalBf16(kColumns), 1, kColumns), out = Poisoned<Bf16>(1, kOutputs);
+  const std::vector<float> all = Multiply<Bf16>(in, weight, kOutputs);
+  RunOp(Linear{std::get<0>(GetParam()), in, weight.weight, out, kFirst});
+  EXPECT_TRUE(SameBits(ToFloats(Download(out.Columns(kFirst, kOutputs - kFirst))),
+                       {all.begin() + kFirst, all.end()}));
+}
+
 TEST_P(LinearTest, RowDoesNotDependOnItsBatch) {
   ExpectRowsIndependent<float>(24, 1152, /*swiglu=*/false);
   ExpectRowsIndependent<Bf16>(40, 128, /*swiglu=*/true);
