@@ -6,6 +6,7 @@ dependencies:
   - pytorch-cpu=2
   - clang-format=22
   - clang-tools=22
+  - clang-22  # holds the compiler headers that clang-tidy reads
   - grpcurl
   - kustomize=5
   - openssh

@@ -17,14 +17,10 @@ void EnqueueAttentionDecode(const Attention& op, Stream& stream);
 // Calls visit(size) with the head size as a constant.
 template <class Visit>
 void WithHeadSize(const Attention& op, Visit visit) {
-  switch (op.cache.layout.head_size) {
-    case 64:
-      return visit(std::integral_constant<int, 64>());
-    case 128:
-      return visit(std::integral_constant<int, 128>());
-    default:
-      return visit(std::integral_constant<int, 256>());
-  }
+  const int size = op.cache.layout.head_size;
+  if (size == 64) return visit(std::integral_constant<int, 64>());
+  if (size == 128) return visit(std::integral_constant<int, 128>());
+  visit(std::integral_constant<int, 256>());
 }
 
 // One head's part of a page.

@@ -183,7 +183,7 @@ __global__ void __launch_bounds__(kThreads, 3)
   __syncthreads();
   auto* kept = reinterpret_cast<uint4*>(chunks.key_heads + chunk * op.heads.shared_heads + key_head);
 #pragma unroll 4
-  for (int i = threadIdx.x; i < sizeof(KeyHeadChunk) / sizeof(uint4); i += kThreads) {
+  for (int i = threadIdx.x; i < 2 * kChunk * kGdnPieces; i += kThreads) {
     kept[i] = reinterpret_cast<const uint4*>(&shared.vectors)[i];
   }
   Multiply(shared);
