@@ -13,4 +13,5 @@ git ls-files -z '*.py' ':!tests' | xargs -0 mypy --scripts-are-modules
 git ls-files -z '*.cc' '*.cu' | grep -zFf <(sed -n "s|.*\"file\": \"$PWD/\(.*\)\".*|\1|p" build/compile_commands.json) |
   xargs -0 -n 1 -P "$(nproc)" clang-tidy -p build --quiet \
     --extra-arg=--gcc-install-dir="$(dirname "$(g++ -print-libgcc-file-name)")" \
+    --extra-arg=-isystem"$(dirname "$(command -v g++)")/../include" \
     --extra-arg=--sysroot="$(g++ -print-sysroot)" --extra-arg=-w
