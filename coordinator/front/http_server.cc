@@ -13,10 +13,10 @@
 #include <boost/beast/http/parser.hpp>
 #include <boost/beast/http/string_body.hpp>
 #include <chrono>
+#include <list>
 #include <thread>
 #include <utility>
 
-#include "absl/container/flat_hash_set.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
@@ -46,7 +46,7 @@ struct Shared {
   HttpServerOptions options;
   HttpHandler& handler;
   std::optional<asio::ssl::context> tls;
-  absl::flat_hash_set<Connection*> connections;
+  std::list<Connection*> connections;  // the open ones, oldest first
   size_t buffered_bytes = 0;
   absl::Mutex mutex;
   int responses ABSL_GUARDED_BY(mutex) = 0;
@@ -58,12 +58,11 @@ class Connection : public std::enable_shared_from_this<Connection> {
  public:
   Connection(Shared& shared, asio::io_context& context, tcp::socket socket)
       : shared_(shared), context_(context), socket_(std::move(socket)), timer_(context) {
-    shared_.connections.insert(this);
+    place_ = shared_.connections.insert(shared_.connections.end(), this);
   }
-  ~Connection() {
-    Close();
-    shared_.connections.erase(this);
-  }
+  ~Connection() { Close(); }
+
+  bool responding() const { return phase_ == Phase::kResponse; }
 
   void Start() {
     error_code ignored;
@@ -78,8 +77,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
   }
 
   void Close() {
-    Enter(Phase::kClosed);
+    if (phase_ == Phase::kClosed) return;
     exchange_.reset();
+    Enter(Phase::kClosed);
+    shared_.connections.erase(place_);
     timer_.cancel();
     error_code ignored;
     std::ignore = socket_.close(ignored);
@@ -287,6 +288,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   }
 
   Shared& shared_;
+  std::list<Connection*>::iterator place_;
   asio::io_context& context_;
   tcp::socket socket_;
   std::optional<asio::ssl::stream<tcp::socket&>> tls_;
@@ -327,7 +329,7 @@ class Server : public HttpServer {
     context_.stop();
     if (thread_.joinable()) thread_.join();
     // Ends the exchanges while their wakes still have a context to post to.
-    for (Connection* connection : shared_.connections) connection->Close();
+    while (!shared_.connections.empty()) shared_.connections.front()->Close();
   }
 
   // Throws boost::system::system_error, as does Start.
@@ -357,13 +359,22 @@ class Server : public HttpServer {
   }
 
  private:
+  // Connections that sit idle or trickle must not shut out everyone else, health checks included.
+  bool MakeRoom() {
+    if (shared_.connections.size() < shared_.options.max_connections) return true;
+    const auto victim = std::ranges::find_if_not(shared_.connections, &Connection::responding);
+    if (victim == shared_.connections.end()) return false;
+    (*victim)->Close();
+    return true;
+  }
+
   void Accept() {
     acceptor_.async_accept([this](error_code error, tcp::socket socket) {
       if (error) {  // out of descriptors, most likely
         pause_.expires_after(std::chrono::milliseconds(100));
         return pause_.async_wait([this](error_code) { Accept(); });
       }
-      if (shared_.connections.size() < shared_.options.max_connections) {
+      if (MakeRoom()) {
         // A worker that is restarted later must not inherit the connection and keep it open.
         fcntl(socket.native_handle(), F_SETFD, FD_CLOEXEC);
         std::make_shared<Connection>(shared_, context_, std::move(socket))->Start();
