@@ -10,6 +10,7 @@ if(MEKONG_CUDA)
   include(cmake/Cuda.cmake)
 endif()
 
+add_subdirectory(cmake/xgrammar)
 add_subdirectory(process)
 add_subdirectory(proto)
 add_subdirectory(kernels)

@@ -220,6 +220,18 @@ bool TokenizerFiles::IsControl(const AddedToken& token) const {
   return token.special || (tokens[token.id].starts_with('<') && tokens[token.id].ends_with('>'));
 }
 
+std::vector<int32_t> TokenizerFiles::EndTokens() const {
+  const auto eos = named_tokens.find("eos_token");
+  std::vector<int32_t> ids;
+  for (const AddedToken& token : added) {
+    const std::string_view text = tokens[token.id];
+    if (text == "<|im_end|>" || text == "<|endoftext|>" || (eos != named_tokens.end() && text == eos->second)) {
+      ids.push_back(token.id);
+    }
+  }
+  return ids;
+}
+
 absl::StatusOr<TokenizerFiles> ParseTokenizerFiles(std::string_view tokenizer_json,
                                                    std::string_view config_json) {
   TokenizerFiles files;

@@ -39,6 +39,8 @@ struct TokenizerFiles {
   std::optional<int32_t> FindAdded(std::string_view text) const;
   // Whether it marks structure, as <|im_end|> and <think> do, or is merely one more word.
   bool IsControl(const AddedToken& token) const;
+  // Those that end a reply, whatever generation_config.json says: eos_token, <|im_end|> and <|endoftext|>.
+  std::vector<int32_t> EndTokens() const;
 };
 
 // Refuses, by name, any pipeline but byte-level BPE.

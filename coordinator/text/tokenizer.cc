@@ -144,17 +144,4 @@ std::string Tokenizer::Decode(std::span<const int32_t> ids, bool skip_special) c
   return ToValidUtf8(bytes);
 }
 
-Ids Tokenizer::EndTokens() const {
-  const auto eos = files_.named_tokens.find("eos_token");
-  Ids ids;
-  for (const AddedToken& token : files_.added) {
-    const std::string_view text = Bytes(token.id);
-    if (text == "<|im_end|>" || text == "<|endoftext|>" ||
-        (eos != files_.named_tokens.end() && text == eos->second)) {
-      ids.push_back(token.id);
-    }
-  }
-  return ids;
-}
-
 }  // namespace mekong::coordinator

@@ -35,8 +35,7 @@ class Tokenizer {
   // May hold part of a character: see ToValidUtf8.
   std::string_view Bytes(int32_t id) const { return files_.tokens[id]; }
   bool IsSpecial(int32_t id) const { return special_[id]; }
-  // Those that end a reply, whatever generation_config.json says: eos_token, <|im_end|> and <|endoftext|>.
-  std::vector<int32_t> EndTokens() const;
+  std::vector<int32_t> EndTokens() const { return files_.EndTokens(); }
   const checkpoint::TokenizerFiles& files() const { return files_; }
 
  private:

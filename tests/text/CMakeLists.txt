@@ -1,5 +1,5 @@
 add_executable(text_tool text_tool.cc)
-target_link_libraries(text_tool PRIVATE mekong_text)
+target_link_libraries(text_tool PRIVATE mekong_constraint_compiler mekong_constraints)
 target_compile_options(text_tool PRIVATE -O0)
 set_target_properties(text_tool PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 add_dependencies(tests text_tool)

@@ -1,0 +1,28 @@
+// Expressions for strings and numbers.
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+#include <string>
+#include <string_view>
+
+#include "coordinator/text/grammar/ebnf.h"
+
+namespace mekong::coordinator::grammar {
+
+// How a value is written.
+enum class Spelling {
+  kJson,
+  kParameter,  // in an XML call: as JSON, but a string is bare. The expression ends with kParameterEnd
+};
+inline constexpr std::string_view kParameterEnd = "\n</parameter>";
+
+std::string StringGrammar(const nlohmann::ordered_json& schema, Spelling spelling, Rules& rules);
+std::string IntegerGrammar(const nlohmann::ordered_json& schema, Rules& rules);
+std::string NumberGrammar(const nlohmann::ordered_json& schema, Rules& rules);
+
+// Bare text that matches `pattern` as a whole.
+std::string RegexGrammar(std::string_view pattern, Rules& rules);
+// Any text that holds neither a call's tag nor `excluded`, if that is given.
+std::string FreeText(std::string_view excluded, Rules& rules);
+
+}  // namespace mekong::coordinator::grammar

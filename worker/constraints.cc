@@ -1,0 +1,227 @@
+#include "worker/constraints.h"
+
+#include <dlpack/dlpack.h>
+#include <xgrammar/compiler.h>
+#include <xgrammar/matcher.h>
+
+#include <algorithm>
+#include <future>
+#include <optional>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/log/check.h"
+#include "absl/status/status_macros.h"
+#include "checkpoint/grammar_vocabulary.h"
+
+namespace mekong::worker {
+namespace {
+
+constexpr size_t kGrammarCacheBytes = 64 << 20;  // as serialised
+
+template <typename T>
+using Pending = std::shared_future<absl::StatusOr<T>>;
+using Mask = std::span<uint32_t>;
+
+void Allow(Mask mask, int32_t token) {
+  if (token >= 0) mask[token / 32] |= 1u << token % 32;
+}
+
+void Forbid(Mask mask, int32_t token) {
+  if (token >= 0) mask[token / 32] &= ~(1u << token % 32);
+}
+
+// Follows one reply through its parts: reasoning, then what the grammar, if any, describes.
+class ReplyMatcher {
+ public:
+  ReplyMatcher(const wire::Constraint& constraint, xgrammar::TokenizerInfo vocabulary,
+               const xgrammar::CompiledGrammar* grammar)
+      : constraint_(constraint), tags_(constraint.tags()), vocabulary_(std::move(vocabulary)) {
+    place_.part = constraint.starts_in_reasoning() ? Part::kReasoning : constraint.may_reason() ? Part::kStart : Part::kAnswer;
+    if (grammar) grammar_.emplace(*grammar);
+    if (place_.part != Part::kReasoning) SkipBlankLine();
+  }
+
+  void Accept(int32_t token) {
+    if (place_.part == Part::kStart) {
+      place_.part = token == tags_.think() ? Part::kReasoning : Part::kAnswer;
+      if (place_.part == Part::kReasoning) return RestartGrammar();
+    }
+    if (std::ranges::count(vocabulary_.GetStopTokenIds(), token) > 0) place_.part = Part::kOver;
+    if (place_.part == Part::kReasoning) {
+      ++place_.reasoning_tokens;
+      if (token == tags_.end_think()) place_.part = Part::kAnswer;
+    } else if (place_.part == Part::kAnswer) {
+      place_.calls += token == tags_.end_call();
+      if (grammar_) AcceptInGrammar(token);
+    }
+  }
+
+  // One row before each draft, and one after the last.
+  bool Fill(std::span<const int32_t> drafts, uint32_t* rows, int64_t row_words) {
+    const Place before = place_;
+    const bool can_go_on = FillRow({rows, rows + row_words});
+    for (const int32_t draft : drafts) {
+      if (draft < 0 || draft >= row_words * 32 || !(rows[draft / 32] >> draft % 32 & 1)) place_.part = Part::kOver;
+      Accept(draft);
+      rows += row_words;
+      FillRow({rows, rows + row_words});
+    }
+    if (before.part == Part::kStart) {
+      RestartGrammar();
+      SkipBlankLine();
+    } else if (grammar_) {
+      grammar_->Rollback(place_.grammar_tokens - before.grammar_tokens);
+    }
+    place_ = before;
+    return can_go_on;
+  }
+
+ private:
+  enum class Part { kStart, kReasoning, kAnswer, kOver };
+  struct Place {
+    Part part;
+    int reasoning_tokens = 0;
+    int grammar_tokens = 0;
+    int calls = 0;
+  };
+
+  // Every grammar opens with the blank line that follows reasoning, which a reply without any does not have.
+  void SkipBlankLine() {
+    if (grammar_) grammar_->AcceptString("\n\n");
+  }
+
+  void RestartGrammar() {
+    if (grammar_) grammar_->Reset();
+  }
+
+  void AcceptInGrammar(int32_t token) {
+    const bool known = token < vocabulary_.GetVocabSize() && !vocabulary_.GetDecodedVocab()[token].empty();
+    if (known && grammar_->AcceptToken(token)) {
+      ++place_.grammar_tokens;
+    } else {
+      place_.part = Part::kOver;
+    }
+  }
+
+  // At a dead end, returns false and allows every token.
+  bool FillRow(Mask mask) {
+    std::ranges::fill(mask, ~0u);
+    if (place_.part == Part::kOver) return true;
+    place_.part == Part::kReasoning ? MaskReasoning(mask) : MaskAnswer(mask);
+    if (place_.part == Part::kStart) Allow(mask, tags_.think());
+    if (std::ranges::any_of(mask, std::identity())) return true;
+    std::ranges::fill(mask, ~0u);
+    return false;
+  }
+
+  // A call or an end inside the reasoning would get round the constraint.
+  void MaskReasoning(Mask mask) const {
+    if (constraint_.has_thinking_budget() && place_.reasoning_tokens >= constraint_.thinking_budget()) {
+      std::ranges::fill(mask, 0);
+      return Allow(mask, tags_.end_think());
+    }
+    Forbid(mask, tags_.call());
+    if (!grammar_) return;
+    for (const int32_t token : vocabulary_.GetStopTokenIds()) Forbid(mask, token);
+  }
+
+  void MaskAnswer(Mask mask) {
+    if (grammar_) {
+      int64_t words = xgrammar::GetBitmaskSize(vocabulary_.GetVocabSize());
+      DLTensor tensor{mask.data(), {kDLCPU, 0}, 1, xgrammar::GetBitmaskDLType(), &words};
+      grammar_->FillNextTokenBitmask(&tensor);
+      std::ranges::fill(mask.subspan(words), 0);
+      for (int token = vocabulary_.GetVocabSize(); token % 32 != 0; ++token) Forbid(mask, token);
+    }
+    if (!constraint_.has_max_tool_calls() || place_.calls < constraint_.max_tool_calls()) return;
+    if (constraint_.max_tool_calls() == 0) return Forbid(mask, tags_.call());
+    std::ranges::fill(mask, 0);
+    for (const int32_t token : vocabulary_.GetStopTokenIds()) Allow(mask, token);
+  }
+
+  const wire::Constraint& constraint_;
+  const wire::Constraint::Tags& tags_;
+  xgrammar::TokenizerInfo vocabulary_;
+  std::optional<xgrammar::GrammarMatcher> grammar_;
+  Place place_;
+};
+
+absl::StatusOr<xgrammar::TokenizerInfo> ReadVocabulary(const std::filesystem::path& checkpoint) {
+  ABSL_ASSIGN_OR_RETURN(const checkpoint::TokenizerFiles files, checkpoint::ReadTokenizerFiles(checkpoint));
+  return checkpoint::MakeGrammarVocabulary(files);
+}
+
+absl::StatusOr<xgrammar::CompiledGrammar> Unpack(const std::string& bytes, const Pending<xgrammar::TokenizerInfo>& vocabulary) {
+  ABSL_RETURN_IF_ERROR(vocabulary.get().status());
+  auto grammar = xgrammar::CompiledGrammar::DeserializeJSON(bytes, *vocabulary.get());
+  if (grammar.index() != 0) return absl::InternalError("the grammar was compiled for another vocabulary");
+  return std::get<0>(std::move(grammar));
+}
+
+}  // namespace
+
+class Constraints::State {
+ public:
+  struct Slot {
+    wire::Constraint constraint;                 // without its grammar
+    Pending<xgrammar::CompiledGrammar> grammar;  // not valid() if there is none
+    std::optional<ReplyMatcher> matcher;         // from the first Fill on
+    std::vector<int32_t> unmatched;              // the end of the reply, which `matcher` has yet to accept
+  };
+
+  State(std::filesystem::path checkpoint, int slots)
+      : slots(slots), vocabulary(std::async(std::launch::async, ReadVocabulary, std::move(checkpoint))) {}
+
+  Pending<xgrammar::CompiledGrammar> Grammar(const std::string& bytes) {
+    if (const auto found = grammars_.find(bytes); found != grammars_.end()) return found->second;
+    if ((cached_bytes_ += bytes.size()) > kGrammarCacheBytes) {
+      grammars_.clear();
+      cached_bytes_ = bytes.size();
+    }
+    return grammars_[bytes] = std::async(std::launch::async, Unpack, bytes, vocabulary);
+  }
+
+  std::vector<Slot> slots;
+  const Pending<xgrammar::TokenizerInfo> vocabulary;
+
+ private:
+  absl::flat_hash_map<std::string, Pending<xgrammar::CompiledGrammar>> grammars_;
+  size_t cached_bytes_ = 0;
+};
+
+Constraints::Constraints(std::filesystem::path checkpoint, int slots)
+    : state_(std::make_unique<State>(std::move(checkpoint), slots)) {}
+
+Constraints::~Constraints() = default;
+
+void Constraints::Admit(int slot, const wire::Constraint& constraint, std::span<const int32_t> reply_so_far) {
+  State::Slot& held = state_->slots[slot];
+  held.matcher.reset();
+  held.grammar = constraint.grammar().empty() ? decltype(held.grammar)() : state_->Grammar(constraint.grammar());
+  held.constraint = constraint;
+  std::string().swap(*held.constraint.mutable_grammar());
+  held.unmatched.assign(reply_so_far.begin(), reply_so_far.end());
+}
+
+void Constraints::Accept(int slot, std::span<const int32_t> tokens) {
+  std::vector<int32_t>& unmatched = state_->slots[slot].unmatched;
+  unmatched.insert(unmatched.end(), tokens.begin(), tokens.end());
+}
+
+absl::Status Constraints::Fill(int slot, std::span<const int32_t> drafts, uint32_t* rows, int64_t row_words) {
+  State::Slot& held = state_->slots[slot];
+  if (!held.matcher) {
+    std::fill_n(rows, (1 + drafts.size()) * row_words, ~0u);
+    ABSL_ASSIGN_OR_RETURN(xgrammar::TokenizerInfo vocabulary, state_->vocabulary.get());
+    CHECK_GE(row_words * 32, vocabulary.GetVocabSize());
+    if (held.grammar.valid() && !held.grammar.get().ok()) return held.grammar.get().status();
+    held.matcher.emplace(held.constraint, std::move(vocabulary), held.grammar.valid() ? &*held.grammar.get() : nullptr);
+  }
+  for (const int32_t token : held.unmatched) held.matcher->Accept(token);
+  held.unmatched.clear();
+  if (held.matcher->Fill(drafts, rows, row_words)) return absl::OkStatus();
+  return absl::InvalidArgumentError("no token can continue the reply within its constraint");
+}
+
+}  // namespace mekong::worker
