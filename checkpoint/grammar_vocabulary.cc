@@ -5,7 +5,8 @@ namespace mekong::checkpoint {
 xgrammar::TokenizerInfo MakeGrammarVocabulary(const TokenizerFiles& files) {
   std::vector<std::string> tokens = files.tokens;  // xgrammar never allows an empty one
   for (std::string& token : tokens) {
-    if (token.find(kCallByte) != std::string::npos || token.find(kEndCallByte) != std::string::npos) token.clear();
+    if (token.find(kCallByte) != std::string::npos || token.find(kEndCallByte) != std::string::npos)
+      token.clear();
   }
   for (const AddedToken& token : files.added) {
     if (files.IsControl(token)) tokens[token.id].clear();

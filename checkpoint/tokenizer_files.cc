@@ -225,7 +225,8 @@ std::vector<int32_t> TokenizerFiles::EndTokens() const {
   std::vector<int32_t> ids;
   for (const AddedToken& token : added) {
     const std::string_view text = tokens[token.id];
-    if (text == "<|im_end|>" || text == "<|endoftext|>" || (eos != named_tokens.end() && text == eos->second)) {
+    if (text == "<|im_end|>" || text == "<|endoftext|>" ||
+        (eos != named_tokens.end() && text == eos->second)) {
       ids.push_back(token.id);
     }
   }

@@ -37,7 +37,9 @@ class ReplyMatcher {
   ReplyMatcher(const wire::Constraint& constraint, xgrammar::TokenizerInfo vocabulary,
                const xgrammar::CompiledGrammar* grammar)
       : constraint_(constraint), tags_(constraint.tags()), vocabulary_(std::move(vocabulary)) {
-    place_.part = constraint.starts_in_reasoning() ? Part::kReasoning : constraint.may_reason() ? Part::kStart : Part::kAnswer;
+    place_.part = constraint.starts_in_reasoning() ? Part::kReasoning
+                  : constraint.may_reason()        ? Part::kStart
+                                                   : Part::kAnswer;
     if (grammar) grammar_.emplace(*grammar);
     if (place_.part != Part::kReasoning) SkipBlankLine();
   }
@@ -62,7 +64,8 @@ class ReplyMatcher {
     const Place before = place_;
     const bool can_go_on = FillRow({rows, rows + row_words});
     for (const int32_t draft : drafts) {
-      if (draft < 0 || draft >= row_words * 32 || !(rows[draft / 32] >> draft % 32 & 1)) place_.part = Part::kOver;
+      if (draft < 0 || draft >= row_words * 32 || !(rows[draft / 32] >> draft % 32 & 1))
+        place_.part = Part::kOver;
       Accept(draft);
       rows += row_words;
       FillRow({rows, rows + row_words});
@@ -152,7 +155,8 @@ absl::StatusOr<xgrammar::TokenizerInfo> ReadVocabulary(const std::filesystem::pa
   return checkpoint::MakeGrammarVocabulary(files);
 }
 
-absl::StatusOr<xgrammar::CompiledGrammar> Unpack(const std::string& bytes, const Pending<xgrammar::TokenizerInfo>& vocabulary) {
+absl::StatusOr<xgrammar::CompiledGrammar> Unpack(const std::string& bytes,
+                                                 const Pending<xgrammar::TokenizerInfo>& vocabulary) {
   ABSL_RETURN_IF_ERROR(vocabulary.get().status());
   auto grammar = xgrammar::CompiledGrammar::DeserializeJSON(bytes, *vocabulary.get());
   if (grammar.index() != 0) return absl::InternalError("the grammar was compiled for another vocabulary");
@@ -198,7 +202,8 @@ Constraints::~Constraints() = default;
 void Constraints::Admit(int slot, const wire::Constraint& constraint, std::span<const int32_t> reply_so_far) {
   State::Slot& held = state_->slots[slot];
   held.matcher.reset();
-  held.grammar = constraint.grammar().empty() ? decltype(held.grammar)() : state_->Grammar(constraint.grammar());
+  held.grammar =
+      constraint.grammar().empty() ? decltype(held.grammar)() : state_->Grammar(constraint.grammar());
   held.constraint = constraint;
   std::string().swap(*held.constraint.mutable_grammar());
   held.unmatched.assign(reply_so_far.begin(), reply_so_far.end());
@@ -216,7 +221,8 @@ absl::Status Constraints::Fill(int slot, std::span<const int32_t> drafts, uint32
     ABSL_ASSIGN_OR_RETURN(xgrammar::TokenizerInfo vocabulary, state_->vocabulary.get());
     CHECK_GE(row_words * 32, vocabulary.GetVocabSize());
     if (held.grammar.valid() && !held.grammar.get().ok()) return held.grammar.get().status();
-    held.matcher.emplace(held.constraint, std::move(vocabulary), held.grammar.valid() ? &*held.grammar.get() : nullptr);
+    held.matcher.emplace(held.constraint, std::move(vocabulary),
+                         held.grammar.valid() ? &*held.grammar.get() : nullptr);
   }
   for (const int32_t token : held.unmatched) held.matcher->Accept(token);
   held.unmatched.clear();

@@ -34,15 +34,18 @@ constexpr size_t kCacheBytes = 64 << 20;
 std::string CacheKey(const ReplyDemands& demands, const ReplyFormat& format) {
   nlohmann::ordered_json key = {demands.content.index(), demands.tool_choice, demands.tool_name,
                                 demands.parallel_tool_calls, format.call_syntax};
-  if (const auto* schema = std::get_if<ReplyDemands::JsonSchema>(&demands.content)) key.push_back(schema->text);
+  if (const auto* schema = std::get_if<ReplyDemands::JsonSchema>(&demands.content))
+    key.push_back(schema->text);
   if (const auto* regex = std::get_if<ReplyDemands::Regex>(&demands.content)) key.push_back(regex->pattern);
-  if (const auto* choice = std::get_if<ReplyDemands::Choice>(&demands.content)) key.push_back(choice->options);
+  if (const auto* choice = std::get_if<ReplyDemands::Choice>(&demands.content))
+    key.push_back(choice->options);
   if (format.tools) key.push_back(*format.tools);
   return key.dump(-1, ' ', false, nlohmann::ordered_json::error_handler_t::replace);
 }
 
 absl::Status CheckDemands(const ReplyDemands& demands, const ReplyFormat& format) {
-  if (demands.thinking_budget.value_or(0) < 0) return absl::InvalidArgumentError("thinking_budget: must not be negative");
+  if (demands.thinking_budget.value_or(0) < 0)
+    return absl::InvalidArgumentError("thinking_budget: must not be negative");
   const bool named = demands.tool_choice == ToolChoice::kNamed;
   if ((named || demands.tool_choice == ToolChoice::kRequired) && !format.tools) {
     return absl::InvalidArgumentError("tool_choice: there are no tools to call");
@@ -104,17 +107,21 @@ class ConstraintCompiler::Cache {
   }
 
   Result Compile(const ReplyDemands& demands, const ReplyFormat& format) {
-    std::call_once(has_vocabulary_, [&] { vocabulary_ = checkpoint::MakeGrammarVocabulary(tokenizer_.files()); });
-    if (!turns_.try_acquire_for(kMaxWaitForTurn)) return absl::ResourceExhaustedError("too many new grammars at once");
+    std::call_once(has_vocabulary_,
+                   [&] { vocabulary_ = checkpoint::MakeGrammarVocabulary(tokenizer_.files()); });
+    if (!turns_.try_acquire_for(kMaxWaitForTurn))
+      return absl::ResourceExhaustedError("too many new grammars at once");
     Result result = grammar::RunBounded(kCompileBounds, [&] {
       xgrammar::GrammarCompiler compiler(*vocabulary_, /*max_threads=*/1);
       std::string bytes = compiler.CompileGrammar(grammar::ReplyGrammar(demands, format)).SerializeJSON();
-      if (bytes.size() > kMaxGrammarBytes) grammar::Refuse("too complex: it compiles to over ", kMaxGrammarBytes >> 20, " MiB");
+      if (bytes.size() > kMaxGrammarBytes)
+        grammar::Refuse("too complex: it compiles to over ", kMaxGrammarBytes >> 20, " MiB");
       return bytes;
     });
     turns_.release();
     if (result.ok()) return result;
-    return absl::Status(result.status().code(), "structured output: " + ToValidUtf8(result.status().message().substr(0, 500)));
+    return absl::Status(result.status().code(),
+                        "structured output: " + ToValidUtf8(result.status().message().substr(0, 500)));
   }
 
   const Tokenizer& tokenizer_;
@@ -133,7 +140,8 @@ ConstraintCompiler::ConstraintCompiler(const Tokenizer& tokenizer)
 
 ConstraintCompiler::~ConstraintCompiler() = default;
 
-absl::Status ConstraintCompiler::Compile(const ReplyDemands& demands, ReplyFormat& format, wire::Constraint& constraint) const {
+absl::Status ConstraintCompiler::Compile(const ReplyDemands& demands, ReplyFormat& format,
+                                         wire::Constraint& constraint) const {
   ABSL_RETURN_IF_ERROR(CheckDemands(demands, format));
   constraint.Clear();
   if (format.tools && demands.tool_choice == ToolChoice::kNone) {

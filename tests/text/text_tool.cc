@@ -1,5 +1,5 @@
-// Lets the Python tests call coordinator/text and the workers' masks. Each line of input is a JSON request, and
-// each line of output its answer, or {"error": MESSAGE}. See tests/support/text_tool.py.
+// Lets the Python tests call coordinator/text and the workers' masks. Each line of input is a JSON request,
+// and each line of output its answer, or {"error": MESSAGE}. See tests/support/text_tool.py.
 #include <algorithm>
 #include <ctime>
 #include <iostream>
@@ -40,7 +40,10 @@ ReplyDemands DemandsOf(const Json& request) {
   if (request.contains("regex")) demands.content = ReplyDemands::Regex{request["regex"]};
   if (request.contains("choice")) demands.content = ReplyDemands::Choice{request["choice"]};
   const std::string choice = request.value("tool_choice", "auto");
-  demands.tool_choice = choice == "auto" ? kAuto : choice == "none" ? kNone : choice == "required" ? kRequired : kNamed;
+  demands.tool_choice = choice == "auto"       ? kAuto
+                        : choice == "none"     ? kNone
+                        : choice == "required" ? kRequired
+                                               : kNamed;
   demands.tool_name = choice;
   demands.parallel_tool_calls = request.value("parallel", true);
   if (request.contains("budget")) demands.thinking_budget = request["budget"];
@@ -149,8 +152,8 @@ class TextTool {
       ABSL_ASSIGN_OR_RETURN(const auto rows, Fill(request["drafts"][i].get<Ids>()));
       if (!Allows(rows[0], ids[i])) answer["allowed"] = false;
       for (const auto& row : rows) {
-        answer["rows"][i - given].push_back(
-            std::hash<std::string_view>()({reinterpret_cast<const char*>(row.data()), row.size() * sizeof row[0]}));
+        answer["rows"][i - given].push_back(std::hash<std::string_view>()(
+            {reinterpret_cast<const char*>(row.data()), row.size() * sizeof row[0]}));
       }
       masks_->Accept(0, {&ids[i], 1});
     }
@@ -158,7 +161,9 @@ class TextTool {
     return absl::OkStatus();
   }
 
-  static bool Allows(const std::vector<uint32_t>& row, int32_t token) { return row[token / 32] >> token % 32 & 1; }
+  static bool Allows(const std::vector<uint32_t>& row, int32_t token) {
+    return row[token / 32] >> token % 32 & 1;
+  }
 
   // A model that writes whatever the masks allow, with a taste for the `favourites`, until it ends its reply.
   absl::Status Babble(const Json& request, Json& answer) {
@@ -174,7 +179,8 @@ class TextTool {
         return picky ? favourites[random() % favourites.size()] : random() % tokenizer_->size();
       };
       int32_t token = -1;
-      for (int tries = random() % 4 == 0 ? 0 : 24; token < 0 || !Allows(rows[0], token); --tries) token = draw(tries > 0);
+      for (int tries = random() % 4 == 0 ? 0 : 24; token < 0 || !Allows(rows[0], token); --tries)
+        token = draw(tries > 0);
       ids.push_back(token);
       masks_->Accept(0, {&token, 1});
       ended = std::ranges::count(ends, token) > 0;

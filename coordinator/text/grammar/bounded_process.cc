@@ -92,9 +92,10 @@ absl::StatusOr<std::string> RunBounded(const Bounds& bounds, absl::FunctionRef<s
   if (TEMP_FAILURE_RETRY(waitpid(child, &status, 0)) < 0) return absl::ErrnoToStatus(errno, "waitpid");
   if (WIFEXITED(status) && WEXITSTATUS(status) == kDone) return text;
   if (WIFEXITED(status) && WEXITSTATUS(status) == kThrew) return absl::InvalidArgumentError(text);
-  if (WIFSIGNALED(status) && WTERMSIG(status) == SIGALRM) return absl::ResourceExhaustedError("the server is too busy");
-  return absl::InvalidArgumentError(absl::StrCat("too complex to compile in ", bounds.cpu_seconds, " seconds and ",
-                                                 bounds.memory_bytes >> 20, " MiB"));
+  if (WIFSIGNALED(status) && WTERMSIG(status) == SIGALRM)
+    return absl::ResourceExhaustedError("the server is too busy");
+  return absl::InvalidArgumentError(absl::StrCat("too complex to compile in ", bounds.cpu_seconds,
+                                                 " seconds and ", bounds.memory_bytes >> 20, " MiB"));
 }
 
 }  // namespace mekong::coordinator::grammar

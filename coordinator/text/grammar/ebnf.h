@@ -47,7 +47,9 @@ class Rules {
 
   // For a rule that refers to itself.
   std::string Reserve() { return absl::StrCat("r", count_++); }
-  void Define(std::string_view name, std::string_view body) { absl::StrAppend(&text_, name, " ::= ", body, "\n"); }
+  void Define(std::string_view name, std::string_view body) {
+    absl::StrAppend(&text_, name, " ::= ", body, "\n");
+  }
 
   const std::string& text() const { return text_; }
 

@@ -30,8 +30,10 @@ std::optional<long double> NumberOf(const Json& schema, std::string_view keyword
 }
 
 // `sign` is that of the direction in which the bound is tighter.
-Bound BoundOf(const Json& schema, std::string_view inclusive_keyword, std::string_view exclusive_keyword, int sign) {
-  const std::optional<long double> inclusive = NumberOf(schema, inclusive_keyword), exclusive = NumberOf(schema, exclusive_keyword);
+Bound BoundOf(const Json& schema, std::string_view inclusive_keyword, std::string_view exclusive_keyword,
+              int sign) {
+  const std::optional<long double> inclusive = NumberOf(schema, inclusive_keyword),
+                                   exclusive = NumberOf(schema, exclusive_keyword);
   if (exclusive && (!inclusive || sign * *exclusive >= sign * *inclusive)) return {exclusive, true};
   return {inclusive, false};
 }
@@ -57,7 +59,8 @@ std::string PositiveMultiples(int64_t divisor, Rules& rules) {
 }
 
 std::string Multiples(long double given, int64_t low, int64_t high, Rules& rules) {
-  if (given < 1 || given > kLargest || given != std::floor(given)) Refuse("`multipleOf` can be enforced only for whole numbers");
+  if (given < 1 || given > kLargest || given != std::floor(given))
+    Refuse("`multipleOf` can be enforced only for whole numbers");
   const auto divisor = static_cast<int64_t>(given);
   std::vector<std::string> alternatives;
   if ((high - low) / divisor < kMaxListedMultiples) {
@@ -67,7 +70,8 @@ std::string Multiples(long double given, int64_t low, int64_t high, Rules& rules
     if (alternatives.empty()) Refuse("no number within the bounds meets `multipleOf`");
     return rules.AnyOf(alternatives);
   }
-  if (divisor > kMaxDivisor || high < kLargest || low > divisor) Refuse("`multipleOf` cannot be enforced over such a range");
+  if (divisor > kMaxDivisor || high < kLargest || low > divisor)
+    Refuse("`multipleOf` cannot be enforced over such a range");
   alternatives.push_back(PositiveMultiples(divisor, rules));
   if (low <= 0) alternatives.push_back(Literal("0"));
   if (low == -kLargest) alternatives.push_back(Seq(Literal("-"), alternatives[0]));
@@ -81,8 +85,10 @@ std::string IntegerGrammar(const Json& schema, Rules& rules) {
   const std::optional<long double> divisor = NumberOf(schema, "multipleOf");
   if (!lower.value && !upper.value && !divisor) return rules.Regex(kInteger);
   long double low = -kLargest, high = kLargest;
-  if (lower.value) low = std::max(low, lower.exclusive ? std::floor(*lower.value) + 1 : std::ceil(*lower.value));
-  if (upper.value) high = std::min(high, upper.exclusive ? std::ceil(*upper.value) - 1 : std::floor(*upper.value));
+  if (lower.value)
+    low = std::max(low, lower.exclusive ? std::floor(*lower.value) + 1 : std::ceil(*lower.value));
+  if (upper.value)
+    high = std::min(high, upper.exclusive ? std::ceil(*upper.value) - 1 : std::floor(*upper.value));
   if (low > high) Refuse("no integer of up to 18 digits lies between `minimum` and `maximum`");
   if (divisor && *divisor != 1) return Multiples(*divisor, low, high, rules);
   return RegexGrammar(xgrammar::GenerateRangeRegex(low, high), rules);
@@ -92,7 +98,8 @@ std::string NumberGrammar(const Json& schema, Rules& rules) {
   if (schema.contains("multipleOf")) return IntegerGrammar(schema, rules);
   const Bound lower = Lower(schema), upper = Upper(schema);
   if (!lower.value && !upper.value) return rules.Regex(kNumber);
-  const std::string regex = xgrammar::GenerateFloatRangeRegex(lower.value, upper.value, lower.exclusive, upper.exclusive);
+  const std::string regex =
+      xgrammar::GenerateFloatRangeRegex(lower.value, upper.value, lower.exclusive, upper.exclusive);
   if (regex == "^()$") Refuse("no number of up to 6 decimals lies between `minimum` and `maximum`");
   return RegexGrammar(regex, rules);
 }

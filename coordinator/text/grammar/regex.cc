@@ -26,8 +26,15 @@ std::optional<CharacterSet> ClassNamed(char letter) {
   if (letter == 'd') return Between('0', '9');
   if (letter == 'w') return CharacterSet({{'0', '9'}, {'A', 'Z'}, {'_', '_'}, {'a', 'z'}});
   if (letter != 's') return std::nullopt;
-  return CharacterSet({{'\t', '\r'}, {' ', ' '}, {0xA0, 0xA0}, {0x1680, 0x1680}, {0x2000, 0x200A}, {0x2028, 0x2029},
-                       {0x202F, 0x202F}, {0x205F, 0x205F}, {0x3000, 0x3000}});
+  return CharacterSet({{'\t', '\r'},
+                       {' ', ' '},
+                       {0xA0, 0xA0},
+                       {0x1680, 0x1680},
+                       {0x2000, 0x200A},
+                       {0x2028, 0x2029},
+                       {0x202F, 0x202F},
+                       {0x205F, 0x205F},
+                       {0x3000, 0x3000}});
 }
 
 class RegexParser {
@@ -97,7 +104,8 @@ class RegexParser {
       piece.characters = ParseCharacter();
     }
     piece.repeats = ParseRepeats().value_or(Counts{1, 1});
-    if (piece.repeats.max > 1 && start_anchors_ + end_anchors_ > anchors_before) Refuse("an anchor cannot be repeated");
+    if (piece.repeats.max > 1 && start_anchors_ + end_anchors_ > anchors_before)
+      Refuse("an anchor cannot be repeated");
     Take("?");  // laziness does not change what matches
     return piece;
   }
@@ -114,10 +122,13 @@ class RegexParser {
     if (Take("+")) return Counts{1, kUnbounded};
     if (Take("?")) return Counts{0, 1};
     const size_t close = rest_.find_first_not_of("0123456789,", 1);
-    if (!rest_.starts_with('{') || close == rest_.npos || close == 1 || rest_[close] != '}') return std::nullopt;
+    if (!rest_.starts_with('{') || close == rest_.npos || close == 1 || rest_[close] != '}')
+      return std::nullopt;
     const std::vector<std::string_view> numbers = absl::StrSplit(rest_.substr(1, close - 1), ',');
     Counts counts;
-    const auto read = [](std::string_view number, int64_t& count) { return number.empty() || absl::SimpleAtoi(number, &count); };
+    const auto read = [](std::string_view number, int64_t& count) {
+      return number.empty() || absl::SimpleAtoi(number, &count);
+    };
     if (numbers.size() > 2 || !read(numbers.front(), counts.min) || !read(numbers.back(), counts.max) ||
         counts.min > counts.max || counts.max > kUnbounded) {
       Refuse("the counts ", rest_.substr(0, close + 1), " are not valid");
@@ -128,7 +139,8 @@ class RegexParser {
 
   CharacterSet ParseCharacter() {
     if (Take(".")) return ~(CharacterSet::Of("\n\r") | Between(0x2028, 0x2029));
-    if (rest_[0] == '*' || rest_[0] == '+' || rest_[0] == '?') Refuse(rest_.substr(0, 1), " has nothing to repeat");
+    if (rest_[0] == '*' || rest_[0] == '+' || rest_[0] == '?')
+      Refuse(rest_.substr(0, 1), " has nothing to repeat");
     if (!Take("[")) return ParseMember();
     const bool negated = Take("^");
     CharacterSet set;
@@ -136,7 +148,8 @@ class RegexParser {
       const CharacterSet first = ParseMember();
       const bool is_range = IsSingle(first) && !rest_.starts_with("-]") && Take("-");
       const CharacterSet last = is_range ? ParseMember() : first;
-      if (is_range && (!IsSingle(last) || last.ranges() < first.ranges())) Refuse("a range of characters is not valid");
+      if (is_range && (!IsSingle(last) || last.ranges() < first.ranges()))
+        Refuse("a range of characters is not valid");
       set = set | (is_range ? Between(first.ranges()[0].first, last.ranges()[0].first) : first);
     }
     return negated ? ~set : set;
@@ -162,7 +175,8 @@ class RegexParser {
   int32_t ParseEscape(char letter) {
     constexpr std::string_view kLetters = "fnrtv", kMeanings = "\f\n\r\t\v";
     if (const size_t index = kLetters.find(letter); index != kLetters.npos) return kMeanings[index];
-    if (letter != 'x' && letter != 'u') Refuse("the escape \\", std::string_view(&letter, 1), " is not supported");
+    if (letter != 'x' && letter != 'u')
+      Refuse("the escape \\", std::string_view(&letter, 1), " is not supported");
     const bool braced = Take("{");
     const std::string_view digits = rest_.substr(0, braced ? rest_.find('}') : letter == 'x' ? 2 : 4);
     int32_t code_point = 0;

@@ -34,7 +34,9 @@ std::string ForField(std::string_view field, const auto& write) {
 struct ContentWriter {
   std::string operator()(std::monostate) const { return FreeText("", rules); }
 
-  std::string operator()(const ReplyDemands::JsonObject&) const { return JsonGrammar({{"type", "object"}}, rules); }
+  std::string operator()(const ReplyDemands::JsonObject&) const {
+    return JsonGrammar({{"type", "object"}}, rules);
+  }
 
   std::string operator()(const ReplyDemands::JsonSchema& schema) const {
     return ForField("json_schema", [&] {
@@ -52,7 +54,8 @@ struct ContentWriter {
     if (choice.options.empty()) Refuse("choice: there are no options");
     std::vector<std::string> options;
     for (const std::string& option : choice.options) {
-      if (option.find(checkpoint::kCallByte) != option.npos || option.find(checkpoint::kEndCallByte) != option.npos) {
+      if (option.find(checkpoint::kCallByte) != option.npos ||
+          option.find(checkpoint::kEndCallByte) != option.npos) {
         Refuse("choice: an option holds a control character");
       }
       options.push_back(Literal(option));
@@ -65,11 +68,13 @@ struct ContentWriter {
 
 std::string OneFunction(const std::string& name, const Json& parameters, CallSyntax syntax, Rules& rules) {
   if (syntax == CallSyntax::kXml) {
-    return Seq(Literal(absl::StrCat("<function=", name, ">\n")), ParametersGrammar(parameters, rules), Literal("</function>"));
+    return Seq(Literal(absl::StrCat("<function=", name, ">\n")), ParametersGrammar(parameters, rules),
+               Literal("</function>"));
   }
   Json object = parameters;
   object["type"] = "object";
-  return Seq(Literal(absl::StrCat(R"({"name": ")", name, R"(", "arguments": )")), JsonGrammar(object, rules), Literal("}"));
+  return Seq(Literal(absl::StrCat(R"({"name": ")", name, R"(", "arguments": )")), JsonGrammar(object, rules),
+             Literal("}"));
 }
 
 // Where the model may choose not to call, only strict tools are held to their schemas.
@@ -78,12 +83,15 @@ std::string Calls(const ReplyDemands& demands, const ReplyFormat& format, Rules&
   for (const Json& tool : *format.tools) {
     const std::string name = tool["function"]["name"];
     if (demands.tool_choice == ToolChoice::kNamed && name != demands.tool_name) continue;
-    Json parameters = ForcesCall(demands) || IsStrict(tool) ? Member(tool["function"], "parameters") : Json::object();
+    Json parameters =
+        ForcesCall(demands) || IsStrict(tool) ? Member(tool["function"], "parameters") : Json::object();
     if (parameters.is_null()) parameters["properties"] = Json::object();
-    functions.push_back(ForField("tools: " + name, [&] { return OneFunction(name, parameters, format.call_syntax, rules); }));
+    functions.push_back(
+        ForField("tools: " + name, [&] { return OneFunction(name, parameters, format.call_syntax, rules); }));
   }
-  const std::string call = rules.Add(Seq(Literal(std::string{checkpoint::kCallByte, '\n'}), rules.AnyOf(functions),
-                                         Literal(std::string{'\n', checkpoint::kEndCallByte})));
+  const std::string call =
+      rules.Add(Seq(Literal(std::string{checkpoint::kCallByte, '\n'}), rules.AnyOf(functions),
+                    Literal(std::string{'\n', checkpoint::kEndCallByte})));
   const bool several = demands.parallel_tool_calls && demands.tool_choice != ToolChoice::kNamed;
   return several ? Seq(call, rules.Add(Seq(Literal("\n"), call)) + "*") : call;
 }

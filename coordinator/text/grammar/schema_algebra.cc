@@ -10,14 +10,39 @@
 namespace mekong::coordinator::grammar {
 namespace {
 
-constexpr std::string_view kEnforced[] = {
-    "$ref", "additionalItems", "additionalProperties", "allOf", "anyOf", "const", "enum", "exclusiveMaximum",
-    "exclusiveMinimum", "format", "items", "maxItems", "maxLength", "maxProperties", "maximum", "minItems",
-    "minLength", "minProperties", "minimum", "multipleOf", "oneOf", "pattern", "patternProperties", "prefixItems",
-    "properties", "propertyNames", "required", "type"};
+constexpr std::string_view kEnforced[] = {"$ref",
+                                          "additionalItems",
+                                          "additionalProperties",
+                                          "allOf",
+                                          "anyOf",
+                                          "const",
+                                          "enum",
+                                          "exclusiveMaximum",
+                                          "exclusiveMinimum",
+                                          "format",
+                                          "items",
+                                          "maxItems",
+                                          "maxLength",
+                                          "maxProperties",
+                                          "maximum",
+                                          "minItems",
+                                          "minLength",
+                                          "minProperties",
+                                          "minimum",
+                                          "multipleOf",
+                                          "oneOf",
+                                          "pattern",
+                                          "patternProperties",
+                                          "prefixItems",
+                                          "properties",
+                                          "propertyNames",
+                                          "required",
+                                          "type"};
 // JSON Schema has validators ignore the keywords that are in neither list.
-constexpr std::string_view kRefused[] = {"$dynamicRef", "$recursiveRef", "contains", "dependencies", "dependentRequired",
-    "dependentSchemas", "if", "not", "unevaluatedItems", "unevaluatedProperties", "uniqueItems"};
+constexpr std::string_view kRefused[] = {
+    "$dynamicRef",       "$recursiveRef",         "contains",   "dependencies",
+    "dependentRequired", "dependentSchemas",      "if",         "not",
+    "unevaluatedItems",  "unevaluatedProperties", "uniqueItems"};
 
 Json CommonItems(const Json& a, const Json& b) {
   Json common = Json::array();
@@ -29,7 +54,8 @@ Json CommonItems(const Json& a, const Json& b) {
 
 Json CommonTypes(const Json& a, const Json& b) {
   Json common = CommonItems(a, b);
-  if ((Lists(a, "number") && Lists(b, "integer")) || (Lists(a, "integer") && Lists(b, "number"))) common.push_back("integer");
+  if ((Lists(a, "number") && Lists(b, "integer")) || (Lists(a, "integer") && Lists(b, "number")))
+    common.push_back("integer");
   return common;
 }
 
@@ -39,7 +65,8 @@ Json BothOf(const Json& a, const Json& b) { return {{"allOf", Json::array({a, b}
 void CheckRestKeyword(const Json& a, const Json& b, std::string_view rest, std::string_view declared) {
   if (!a.contains(rest) || a[rest] == true || !b.contains(declared)) return;
   for (const auto& [name, part] : b[declared].items()) {
-    if (!Member(a, declared).contains(name)) Refuse("`", rest, "` cannot be enforced across `allOf`, `anyOf` or `$ref`");
+    if (!Member(a, declared).contains(name))
+      Refuse("`", rest, "` cannot be enforced across `allOf`, `anyOf` or `$ref`");
   }
 }
 
@@ -95,7 +122,7 @@ Counts CountsOf(const Json& schema, std::string_view min_keyword, std::string_vi
     const Json& value = Member(schema, keyword);
     if (value.is_null()) return otherwise;
     if (!value.is_number() || value < 0) Refuse("`", keyword, "` must be a count");
-    return std::min<double>(value, kUnbounded);
+    return std::min<double>(value.get<double>(), kUnbounded);
   };
   const Counts counts = {count(min_keyword, 0), count(max_keyword, kUnbounded)};
   if (counts.min > counts.max || counts.min == kUnbounded) Refuse("`", min_keyword, "` is too large");
@@ -108,7 +135,9 @@ const Json& ListOf(const Json& schema, std::string_view keyword) {
   return list;
 }
 
-bool Lists(const Json& list, const Json& value) { return std::find(list.begin(), list.end(), value) != list.end(); }
+bool Lists(const Json& list, const Json& value) {
+  return std::find(list.begin(), list.end(), value) != list.end();
+}
 
 const Json& Dereference(const Json& root, const Json& reference) {
   const Json* target = ResolveReference(root, reference);
@@ -117,12 +146,14 @@ const Json& Dereference(const Json& root, const Json& reference) {
 }
 
 Json Intersect(Json a, const Json& b) {
-  for (const auto& [rest, declared] : {std::pair("additionalProperties", "properties"), {"items", "prefixItems"}}) {
+  for (const auto& [rest, declared] :
+       {std::pair("additionalProperties", "properties"), {"items", "prefixItems"}}) {
     CheckRestKeyword(a, b, rest, declared);
     CheckRestKeyword(b, a, rest, declared);
   }
   for (const auto& [keyword, value] : b.items()) {
-    a[keyword] = a.contains(keyword) && a[keyword] != value ? IntersectKeyword(keyword, a[keyword], value) : value;
+    a[keyword] =
+        a.contains(keyword) && a[keyword] != value ? IntersectKeyword(keyword, a[keyword], value) : value;
   }
   return a;
 }

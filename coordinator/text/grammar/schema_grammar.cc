@@ -100,7 +100,8 @@ class SchemaWriter {
     std::vector<std::string> alternatives;
     for (size_t i = 0; i < arms.size(); ++i) {
       for (size_t j = 0; keyword == "oneOf" && j < i; ++j) {
-        if (!AreExclusive(root_, arms[i], arms[j])) Refuse("`oneOf` cannot be enforced where a value may fit two of its schemas; use `anyOf`");
+        if (!AreExclusive(root_, arms[i], arms[j]))
+          Refuse("`oneOf` cannot be enforced where a value may fit two of its schemas; use `anyOf`");
       }
       const Json arm = Intersect(schema, Assertions(arms[i]));
       if (Member(arm, "type") != Json::array()) alternatives.push_back(Write(arm, form));
@@ -121,7 +122,8 @@ class SchemaWriter {
     for (const Json& value : values) {
       if (schema.contains("type") && !HasType(value, schema["type"])) continue;
       if (schema.contains("const") && schema.contains("enum") && !Lists(schema["enum"], value)) continue;
-      alternatives.push_back(Literal(form == Form::kParameter && value.is_string() ? value.get<std::string>() : value.dump()));
+      alternatives.push_back(
+          Literal(form == Form::kParameter && value.is_string() ? value.get<std::string>() : value.dump()));
     }
     if (alternatives.empty()) Refuse("`enum` or `const` allows no value");
     return Ended(rules_.AnyOf(alternatives), form);
@@ -138,7 +140,8 @@ class SchemaWriter {
     if (schema.empty() && form == Form::kParameter) return StringGrammar(schema, spelling, rules_);
     std::vector<std::string> alternatives;
     for (const Json& type : TypeNames(schema)) {
-      alternatives.push_back(type == "string" ? StringGrammar(schema, spelling, rules_) : Ended(WriteType(schema, type), form));
+      alternatives.push_back(type == "string" ? StringGrammar(schema, spelling, rules_)
+                                              : Ended(WriteType(schema, type), form));
     }
     if (alternatives.empty()) Refuse("`type` allows no value");
     return rules_.AnyOf(alternatives);
@@ -150,14 +153,16 @@ class SchemaWriter {
     if (type == "integer") return IntegerGrammar(schema, rules_);
     if (type == "number") return NumberGrammar(schema, rules_);
     if (type == "array") return rules_.Add(Seq(Literal("["), WriteItems(schema), Literal("]")));
-    if (type == "object") return rules_.Add(Seq(Literal("{"), WriteMembers(schema, Form::kJson), Literal("}")));
+    if (type == "object")
+      return rules_.Add(Seq(Literal("{"), WriteMembers(schema, Form::kJson), Literal("}")));
     Refuse("`type` cannot be ", type.dump().substr(0, 40));
   }
 
   std::string Repeated(const std::string& item, std::string_view separator, Counts counts) {
     if (counts.max == 0) return std::string(kEmpty);
     const Counts more = {std::max<int64_t>(counts.min - 1, 0), counts.max - (counts.max < kUnbounded)};
-    const std::string some = more.max == 0 ? item : Seq(item, rules_.Add(Seq(separator, item)) + Quantifier(more));
+    const std::string some =
+        more.max == 0 ? item : Seq(item, rules_.Add(Seq(separator, item)) + Quantifier(more));
     return counts.min > 0 ? some : rules_.AnyOf({some, std::string(kEmpty)});
   }
 
@@ -168,7 +173,8 @@ class SchemaWriter {
     const Json& rest = Member(schema, draft7 ? "additionalItems" : "items");
     Counts counts = CountsOf(schema, "minItems", "maxItems");
     const int64_t fixed = std::min<int64_t>(prefix.size(), counts.max);
-    counts = {std::max<int64_t>(counts.min - fixed, 0), counts.max < kUnbounded ? counts.max - fixed : kUnbounded};
+    counts = {std::max<int64_t>(counts.min - fixed, 0),
+              counts.max < kUnbounded ? counts.max - fixed : kUnbounded};
     if (rest == false || (rest.is_null() && fixed > 0)) counts.max = counts.min;
 
     std::vector<std::string> items;
@@ -176,13 +182,15 @@ class SchemaWriter {
     const std::string head = absl::StrJoin(items, Seq("", kComma, ""));
     if (counts.max == 0) return head;
     const std::string item = Write(OrAnything(rest), Form::kJson);
-    return fixed == 0 ? Repeated(item, kComma, counts) : Seq(head, rules_.Add(Seq(kComma, item)) + Quantifier(counts));
+    return fixed == 0 ? Repeated(item, kComma, counts)
+                      : Seq(head, rules_.Add(Seq(kComma, item)) + Quantifier(counts));
   }
 
   std::string WriteMembers(const Json& schema, Form form) {
     const Json& properties = Member(schema, "properties");
     if (!properties.is_null() && !properties.is_object()) Refuse("`properties` must be an object");
-    const bool open = properties.is_null() || schema.contains("additionalProperties") || schema.contains("patternProperties");
+    const bool open = properties.is_null() || schema.contains("additionalProperties") ||
+                      schema.contains("patternProperties");
     const bool declares = !properties.empty() || !ListOf(schema, "required").empty();
     return declares || !open ? WriteDeclared(schema, form) : WriteDictionary(schema, form);
   }
@@ -194,10 +202,12 @@ class SchemaWriter {
 
   Json DeclaredProperties(const Json& schema) const {
     Json properties = Member(schema, "properties");
-    if (schema.contains("patternProperties")) Refuse("`patternProperties` cannot be enforced together with `properties` or `required`");
+    if (schema.contains("patternProperties"))
+      Refuse("`patternProperties` cannot be enforced together with `properties` or `required`");
     for (const Json& name : ListOf(schema, "required")) {
       if (!name.is_string()) Refuse("`required` must list names");
-      if (!properties.contains(name)) properties[name.get<std::string>()] = OrAnything(Member(schema, "additionalProperties"));
+      if (!properties.contains(name))
+        properties[name.get<std::string>()] = OrAnything(Member(schema, "additionalProperties"));
     }
     const Json names = Inlined(Assertions(OrAnything(Member(schema, "propertyNames"))));
     for (const auto& [name, unused] : properties.items()) {
@@ -207,7 +217,8 @@ class SchemaWriter {
     return properties;
   }
 
-  // From the last member to the first: `first` is for when none has been written yet, `rest` for after a comma is due.
+  // From the last member to the first: `first` is for when none has been written yet, `rest` for after a
+  // comma is due.
   std::string WriteDeclared(const Json& schema, Form form) {
     const Json properties = DeclaredProperties(schema);
     const std::string_view separator = form == Form::kJson ? kComma : "";
@@ -224,7 +235,8 @@ class SchemaWriter {
       rest = always ? Seq(separator, member, rest) : rules_.AnyOf({Seq(separator, member, rest), rest});
     }
     const Counts allowed = CountsOf(schema, "minProperties", "maxProperties");
-    if (members.min < allowed.min || members.max > allowed.max) Refuse("`minProperties` and `maxProperties` cannot be enforced over optional properties");
+    if (members.min < allowed.min || members.max > allowed.max)
+      Refuse("`minProperties` and `maxProperties` cannot be enforced over optional properties");
     return form == Form::kJson ? first : rest;
   }
 
@@ -232,7 +244,8 @@ class SchemaWriter {
     Json keys = Intersect({{"type", "string"}}, Assertions(OrAnything(Member(schema, "propertyNames"))));
     Json values = OrAnything(Member(schema, "additionalProperties"));
     if (const Json& patterns = Member(schema, "patternProperties"); !patterns.empty()) {
-      if (!patterns.is_object() || patterns.size() > 1) Refuse("`patternProperties` can be enforced for one pattern only");
+      if (!patterns.is_object() || patterns.size() > 1)
+        Refuse("`patternProperties` can be enforced for one pattern only");
       keys = Intersect(keys, {{"pattern", patterns.begin().key()}});
       values = patterns.front();
     }
@@ -240,7 +253,8 @@ class SchemaWriter {
     if (counts.min > 1) Refuse("`minProperties` above 1 cannot be enforced, since a key may repeat");
     if (values == false && counts.min == 0) return std::string(kEmpty);
     if (form == Form::kJson) return Repeated(WriteMember(Write(keys, form), values, form), kComma, counts);
-    if (keys.size() > 1) Refuse("`propertyNames` and `patternProperties` cannot be enforced on a tool's parameters");
+    if (keys.size() > 1)
+      Refuse("`propertyNames` and `patternProperties` cannot be enforced on a tool's parameters");
     return Repeated(WriteMember(rules_.Regex("[A-Za-z0-9_.-]+"), values, form), "", counts);
   }
 
@@ -252,7 +266,9 @@ class SchemaWriter {
 
 }  // namespace
 
-std::string JsonGrammar(const Json& schema, Rules& rules) { return SchemaWriter(schema, rules).Write(schema, Form::kJson); }
+std::string JsonGrammar(const Json& schema, Rules& rules) {
+  return SchemaWriter(schema, rules).Write(schema, Form::kJson);
+}
 
 std::string ParametersGrammar(const Json& schema, Rules& rules) {
   return SchemaWriter(schema, rules).Write(schema, Form::kParameters);

@@ -17,7 +17,8 @@ constexpr int kMaxSpelledLength = 4;
 constexpr std::string_view kDate =
     R"([1-9]\d{3}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31))"
     R"(|([1-9]\d(0[48]|[2468][048]|[13579][26])|2000)-02-29)";
-constexpr std::string_view kTime = R"(([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,6})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d))";
+constexpr std::string_view kTime =
+    R"(([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,6})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d))";
 constexpr std::string_view kHost = R"(([A-Za-z0-9]+(-[A-Za-z0-9]+)*\.)+[A-Za-z]{2,})";
 
 // Each takes in the usual values of its format, and no invalid one. Other formats are annotations.
@@ -25,7 +26,8 @@ std::string FormatPattern(const Json& format) {
   if (format == "date") return std::string(kDate);
   if (format == "time") return std::string(kTime);
   if (format == "date-time") return absl::StrCat("(", kDate, ")T", kTime);
-  if (format == "duration") return R"(P(\d{1,4}[YMWD]|(\d{1,4}D)?T(\d{1,4}H(\d\d?M(\d\d?S)?)?|\d{1,4}M(\d\d?S)?|\d{1,6}S)))";
+  if (format == "duration")
+    return R"(P(\d{1,4}[YMWD]|(\d{1,4}D)?T(\d{1,4}H(\d\d?M(\d\d?S)?)?|\d{1,4}M(\d\d?S)?|\d{1,6}S)))";
   if (format == "hostname") return std::string(kHost);
   if (format == "email") return absl::StrCat(R"([\w+-]+(\.[\w+-]+)*@)", kHost);
   if (format == "ipv4") return R"(((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)\.){3}(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d))";
@@ -59,13 +61,15 @@ std::optional<Sequence> ShapeOf(const Json& schema) {
 }
 
 const CharacterSet& TagBytes() {
-  static const CharacterSet kSet = CharacterSet::Of({{checkpoint::kCallByte, checkpoint::kEndCallByte}});
+  static const CharacterSet kSet =
+      CharacterSet::Of(std::string{checkpoint::kCallByte, checkpoint::kEndCallByte});
   return kSet;
 }
 
 // The characters that cannot stand for themselves in a string.
 CharacterSet Reserved(Spelling spelling) {
-  return spelling == Spelling::kJson ? CharacterSet({{0, 0x1F}}) | CharacterSet::Of("\"\\") : TagBytes() | CharacterSet::Of("<");
+  return spelling == Spelling::kJson ? CharacterSet({{0, 0x1F}}) | CharacterSet::Of("\"\\")
+                                     : TagBytes() | CharacterSet::Of("<");
 }
 
 std::string ClassOf(const CharacterSet& set) {
@@ -77,7 +81,8 @@ std::string ClassOf(const CharacterSet& set) {
   };
   if (set.empty()) Refuse("a class of characters in the pattern is empty");
   std::string text = "[";
-  for (const auto& [low, high] : set.ranges()) absl::StrAppend(&text, spell(low), low == high ? "" : "-" + spell(high));
+  for (const auto& [low, high] : set.ranges())
+    absl::StrAppend(&text, spell(low), low == high ? "" : "-" + spell(high));
   return text + "]";
 }
 
@@ -100,15 +105,18 @@ std::string SpellInJson(const CharacterSet& set) {
   }
   const CharacterSet plain = set - Reserved(Spelling::kJson);
   if (letters.empty()) return ClassOf(plain);
-  return absl::StrCat("(", plain.empty() ? "" : ClassOf(plain) + "|", R"(\\)", ClassOf(CharacterSet::Of(letters)), ")");
+  return absl::StrCat("(", plain.empty() ? "" : ClassOf(plain) + "|", R"(\\)",
+                      ClassOf(CharacterSet::Of(letters)), ")");
 }
 
 std::string WriteRegex(const Sequence& sequence, Speller spell) {
   std::string text;
   for (const Piece& piece : sequence) {
     std::vector<std::string> alternatives;
-    for (const Sequence& alternative : piece.alternatives) alternatives.push_back(WriteRegex(alternative, spell));
-    absl::StrAppend(&text, piece.is_group() ? "(" + absl::StrJoin(alternatives, "|") + ")" : spell(piece.characters),
+    for (const Sequence& alternative : piece.alternatives)
+      alternatives.push_back(WriteRegex(alternative, spell));
+    absl::StrAppend(&text,
+                    piece.is_group() ? "(" + absl::StrJoin(alternatives, "|") + ")" : spell(piece.characters),
                     Quantifier(piece.repeats));
   }
   return text;
@@ -137,9 +145,11 @@ std::string ShapedString(Sequence shape, Spelling spelling, Rules& rules) {
 // The rest of a string, with its end.
 std::string FreeString(Spelling spelling, Rules& rules) {
   if (spelling == Spelling::kParameter) return Seq(FreeText("</parameter>", rules), Closer(spelling));
-  // \u may not name half of a surrogate pair. The assertion spares the matcher the tokens that run on past the quote.
-  const std::string rest = absl::StrCat("(", ClassOf(~Reserved(spelling)),
-      R"(|\\(["\\/bfnrt]|u([0-9a-cefA-CEF][0-9a-fA-F]|[dD][0-7])[0-9a-fA-F]{2}))*")");
+  // \u may not name half of a surrogate pair. The assertion spares the matcher the tokens that run on past
+  // the quote.
+  const std::string rest =
+      absl::StrCat("(", ClassOf(~Reserved(spelling)),
+                   R"(|\\(["\\/bfnrt]|u([0-9a-cefA-CEF][0-9a-fA-F]|[dD][0-7])[0-9a-fA-F]{2}))*")");
   return rules.Add(absl::StrCat("Regex(", Literal(rest), R"() (=[,:}\]\n]))"));
 }
 
@@ -148,7 +158,8 @@ std::string FreeString(Spelling spelling, Rules& rules) {
 std::string StringGrammar(const Json& schema, Spelling spelling, Rules& rules) {
   const Counts length = CountsOf(schema, "minLength", "maxLength");
   if (std::optional<Sequence> shape = ShapeOf(schema)) {
-    if (!LimitLength(*shape, length)) Refuse("`minLength` and `maxLength` cannot be enforced together with this pattern or format");
+    if (!LimitLength(*shape, length))
+      Refuse("`minLength` and `maxLength` cannot be enforced together with this pattern or format");
     return ShapedString(*shape, spelling, rules);
   }
   const std::string plain = ClassOf(~Reserved(spelling));
@@ -170,8 +181,9 @@ std::string RegexGrammar(std::string_view pattern, Rules& rules) {
 }
 
 std::string FreeText(std::string_view excluded, Rules& rules) {
-  return rules.Add(absl::StrCat("TagDispatch(loop_after_dispatch=false, excludes=(", Literal({&checkpoint::kCallByte, 1}), ", ",
-                                Literal({&checkpoint::kEndCallByte, 1}), excluded.empty() ? "" : ", " + Literal(excluded), "))"));
+  return rules.Add(absl::StrCat(
+      "TagDispatch(loop_after_dispatch=false, excludes=(", Literal({&checkpoint::kCallByte, 1}), ", ",
+      Literal({&checkpoint::kEndCallByte, 1}), excluded.empty() ? "" : ", " + Literal(excluded), "))"));
 }
 
 }  // namespace mekong::coordinator::grammar
