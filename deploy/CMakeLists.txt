@@ -1,8 +1,18 @@
 # `cmake --install` and the `package` target give a tree that runs wherever it is put. It holds every library
 # but those of the system and of the GPU's driver.
 set(library_folder lib/mekong)
-set_target_properties(mekong mekong-worker PROPERTIES INSTALL_RPATH "$ORIGIN/../${library_folder}")
 install(TARGETS mekong mekong-worker RUNTIME_DEPENDENCY_SET libraries DESTINATION bin)
+
+# Left to itself, CMake would make room for the installed search path with empty entries, which mean the
+# current folder. Instead the programs are built with both paths, and lose the build's when installed.
+set(installed_path "$ORIGIN/../${library_folder}")
+get_filename_component(nccl_folder "${NCCL_LIBRARY}" DIRECTORY)
+foreach(program mekong mekong-worker)
+  set_property(TARGET ${program} PROPERTY BUILD_WITH_INSTALL_RPATH ON)
+  set_property(TARGET ${program} PROPERTY INSTALL_RPATH ${installed_path} ${nccl_folder})
+  install(CODE "file(RPATH_SET FILE \"\$ENV{DESTDIR}\${CMAKE_INSTALL_PREFIX}/bin/${program}\"
+                     NEW_RPATH [[${installed_path}]])")
+endforeach()
 
 # UCC and UCX load their parts from folders beside themselves.
 file(GLOB ucc_parts ${ucc_LIBDIR}/ucc/libucc_cl_basic.so* ${ucc_LIBDIR}/ucc/libucc_[em]c_cpu.so*
@@ -11,6 +21,7 @@ install(FILES ${ucc_parts} DESTINATION ${library_folder}/ucc)
 add_library(ucc_over_ucx MODULE IMPORTED)
 set_target_properties(ucc_over_ucx PROPERTIES IMPORTED_LOCATION ${ucc_LIBDIR}/ucc/libucc_tl_ucp.so)
 install(IMPORTED_RUNTIME_ARTIFACTS ucc_over_ucx RUNTIME_DEPENDENCY_SET libraries DESTINATION ${library_folder}/ucc)
+install(CODE "if(POLICY CMP0207)\n  cmake_policy(SET CMP0207 NEW)\nendif()")
 install(RUNTIME_DEPENDENCY_SET libraries DESTINATION ${library_folder}
   PRE_EXCLUDE_REGEXES "^libcuda\\.so" POST_EXCLUDE_REGEXES "^(/usr)?/lib")
 

@@ -81,7 +81,7 @@ def test_the_pods_commands_and_probes_work(tmp_path, name):
     env |= {key: base64.b64decode(value).decode() for key, value in resources["Secret"]["data"].items()}
     key = {"Authorization": f"Bearer {env['MEKONG_API_KEY']}"}
 
-    with network(1 + len(containers)) as (kubelet, *hosts), contextlib.ExitStack() as stack:
+    with network(1 + len(containers), tmp_path) as (kubelet, *hosts), contextlib.ExitStack() as stack:
         leader = hosts[0].address
 
         def start(index):
@@ -89,7 +89,9 @@ def test_the_pods_commands_and_probes_work(tmp_path, name):
             words = [
                 re.sub(r"\$\((\w+)\)", lambda m: env[m[1]], word) for word in container["command"] + container["args"]
             ]
-            injected = {"LWS_LEADER_ADDRESS": leader, "LWS_WORKER_INDEX": str(index)} if len(containers) > 1 else {}
+            injected = (
+                {"LWS_LEADER_ADDRESS": hosts[0].name, "LWS_WORKER_INDEX": str(index)} if len(containers) > 1 else {}
+            )
             return stack.enter_context(Program(*hosts[index].command(*words), env=env | injected))
 
         def passes(probe):

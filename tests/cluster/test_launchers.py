@@ -10,7 +10,7 @@ import subprocess
 import psutil
 import pytest
 
-from tests.support.cluster import DEMO, Program, wait_for
+from tests.support.cluster import DEMO, Program, is_alive, wait_for
 from tests.support.network import completion, network
 from tests.support.server import BIN, ROOT
 
@@ -30,10 +30,10 @@ def ssh_hosts(tmp_path):
     (tmp_path / "known_hosts").write_text("* " + (tmp_path / "host_key.pub").read_text())
     (tmp_path / "sshd_config").write_text(
         f"HostKey {tmp_path}/host_key\nAuthorizedKeysFile {tmp_path}/user_key.pub\nStrictModes no\nPidFile none\n"
-        f"PasswordAuthentication no\nSetEnv HOME={tmp_path}\n"
+        "PasswordAuthentication no\n"
     )
     ssh = f"ssh -F none -i {tmp_path}/user_key -o UserKnownHostsFile={tmp_path}/known_hosts"
-    with network(4) as (launcher, *hosts), contextlib.ExitStack() as stack:
+    with network(4, tmp_path) as (launcher, *hosts), contextlib.ExitStack() as stack:
         for host in hosts:
             sshd = stack.enter_context(
                 Program(*host.command(shutil.which("sshd"), "-De", "-f", tmp_path / "sshd_config"))
@@ -45,9 +45,10 @@ def ssh_hosts(tmp_path):
 def test_three_hosts_over_ssh_survive_a_partition(ssh_hosts, tmp_path):
     launcher, hosts, env = ssh_hosts
     first, second, third = hosts
-    lines = f"{first.address}  # the coordinator\r\n\r\n{second.address} slots=1\r\n{third.address} 1"
+    lines = f"root@{first.name}  # the coordinator\r\n\r\n{second.name} slots=1\r\n{third.address} 1"
     (tmp_path / "hosts").write_text(lines, encoding="utf-8-sig")
     env |= {"NCCL_DEBUG": "it's $quoted; well", "MEKONG_API_KEY": "the-key"}
+    env["UCX_TLS"] = "tcp"  # these hosts could share memory, which no partition would cut
     key = {"Authorization": "Bearer the-key"}
     with Program(*launcher.command(ROOT / "deploy/ssh.sh", tmp_path / "hosts", *SERVE_FLAGS), env=env) as script:
         wait_for(lambda: is_ready(launcher, first))
@@ -73,7 +74,7 @@ def test_three_hosts_over_ssh_survive_a_partition(ssh_hosts, tmp_path):
         wait_for(lambda: not any(host.mekong_processes() for host in hosts), timeout=2)
 
 
-def test_nothing_outlives_the_ssh_script_however_it_ends(ssh_hosts, tmp_path):
+def test_the_ssh_script_dials_a_lost_host_again_and_leaves_nothing_behind(ssh_hosts, tmp_path):
     launcher, hosts, env = ssh_hosts
     (tmp_path / "hosts").write_text(f"{hosts[0].address}\n{hosts[1].address} 2\n")
     command = launcher.command(ROOT / "deploy/ssh.sh", tmp_path / "hosts")
@@ -82,13 +83,19 @@ def test_nothing_outlives_the_ssh_script_however_it_ends(ssh_hosts, tmp_path):
         wait_for(lambda: not any(host.mekong_processes() for host in hosts), timeout=2)
     with Program(*command, *SERVE_FLAGS, env=env) as script:
         wait_for(lambda: is_ready(launcher, hosts[0]))
+        before = hosts[1].mekong_processes()
+        for session in hosts[1].processes():
+            if session.name() == "sshd-session":
+                session.kill()
+        wait_for(lambda: not any(map(is_alive, before)))
+        wait_for(lambda: "formed again" in script.log())
         script.process.kill()
         wait_for(lambda: not any(host.mekong_processes() for host in hosts), timeout=10)
 
 
 @pytest.mark.skipif(not shutil.which("slurmd"), reason="needs Debian's slurmctld, slurmd and slurm-client")
 def test_a_slurm_job_serves_and_drains(tmp_path):
-    with network(1) as (host,):
+    with network(1, tmp_path) as (host,):
         (tmp_path / "slurm.conf").write_text(f"""
             ClusterName=test
             SlurmctldHost={host.name}({host.address})
@@ -96,7 +103,6 @@ def test_a_slurm_job_serves_and_drains(tmp_path):
             CredType=cred/none
             SlurmUser=root
             ProctrackType=proctrack/linuxproc
-            CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
             StateSaveLocation={tmp_path}
             SlurmdSpoolDir={tmp_path}
             SlurmctldPidFile={tmp_path}/slurmctld.pid
@@ -105,6 +111,7 @@ def test_a_slurm_job_serves_and_drains(tmp_path):
             NodeName={host.name} NodeAddr={host.address} CPUs={os.cpu_count()}
             PartitionName=all Nodes=ALL Default=YES
         """)
+        (tmp_path / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # unused, and then asks nothing of the host
         env = {"SLURM_CONF": str(tmp_path / "slurm.conf"), "MEKONG_BIN": str(BIN), "MEKONG_WORKERS_PER_NODE": "2"}
         env["NCCL_DEBUG"] = "INFO"
 

@@ -1,19 +1,20 @@
 """The metrics, and the dashboard that shows them."""
 
 import json
-import re
-import subprocess
-import urllib.request
+import socket
+from urllib.parse import urlencode
 
 import pytest
 
-from tests.support.cluster import DEMO, long_reply, metrics, wait_for
+from tests.support.cluster import DEMO, Program, get, long_reply, metrics, wait_for
 from tests.support.server import ROOT, Server
+
+NAME = 'a "model"\nname'
 
 
 @pytest.fixture(scope="module")
 def server():
-    with Server(*DEMO, "--tp", 2, "--served-model-name", 'a "model"\nname') as server:
+    with Server(*DEMO, "--tp", 2, "--served-model-name", NAME) as server:
         for _ in range(2):
             server.generate(**long_reply(1, prompt_length=200, max_tokens=10))
         yield server
@@ -37,22 +38,21 @@ def test_metrics_count_what_happened(server):
     assert values['mekong_rank_step_seconds_total{part="decode",rank="1"}'] > 0
 
 
-def test_prometheus_reads_them(server):
-    text = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{server.url}/metrics").read()
-    result = subprocess.run(["promtool", "check", "metrics"], input=text, capture_output=True)
-    # The names that gateways expect have a colon, which the linter would keep for recording rules.
-    remarks = result.stderr.decode().splitlines()
-    assert len(remarks) == 3 and all(
-        re.match(r"vllm:\w+ metric names should not contain ':'", line) for line in remarks
-    )
+@pytest.mark.full
+def test_prometheus_scrapes_them_and_answers_every_query_of_the_dashboard(server, tmp_path):
+    scrape = {"job_name": "mekong", "scrape_interval": "200ms", "static_configs": [{"targets": [server.http_address]}]}
+    (tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [scrape]}))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
 
+    def answer(query):
+        query = query.replace("$__rate_interval", "1m").replace("$model", "(?s).*")
+        return json.loads(get(f"http://{address}/api/v1/query?{urlencode({'query': query})}"))["data"]["result"]
 
-def test_the_dashboard_has_valid_queries_on_metrics_that_exist(server, tmp_path):
     dashboard = json.loads((ROOT / "deploy/kubernetes/monitoring/dashboard.json").read_text())
-    queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
-    names = {name for query in queries for name in re.findall(r"([\w:]+)\{", query)}
-    assert names and names <= {series.split("{")[0] for series in metrics(server)}
-
-    rules = [{"record": f"q{i}", "expr": query.replace("$__rate_interval", "1m")} for i, query in enumerate(queries)]
-    (tmp_path / "rules.yml").write_text(json.dumps({"groups": [{"name": "dashboard", "rules": rules}]}))
-    subprocess.run(["promtool", "check", "rules", tmp_path / "rules.yml"], check=True)
+    with Program("prometheus", f"--web.listen-address={address}", cwd=tmp_path) as prometheus:
+        wait_for(lambda: "ready to receive" in prometheus.log())
+        (series,) = wait_for(lambda: answer("rate(mekong_steps_total[1m])"))
+        assert series["metric"]["model_name"] == NAME
+        for panel in dashboard["panels"]:
+            assert all(answer(target["expr"]) for target in panel["targets"]), panel["title"]

@@ -24,7 +24,8 @@ def test_the_package_runs_anywhere_and_uses_nothing_of_the_checkout(tmp_path):
     (program,) = (tmp_path / "moved here").glob("*/bin/mekong")
     assert tells_a_story(program, tmp_path, env={})
 
-    with Server(*DEMO, "--tp", 2, program=program) as server:
+    # UCX looks for optional transports where it was first installed, which other hosts lack.
+    with Server(*DEMO, "--tp", 2, program=program, env={"UCX_MODULE_DIR": str(tmp_path)}) as server:
         processes = [psutil.Process(server.process.pid), *local_workers(server).values()]
         files = {Path(mapping.path) for process in processes for mapping in process.memory_maps()}
     assert not [file for file in files if file.is_relative_to(ROOT) or file.is_relative_to((ROOT / ".env").resolve())]

@@ -78,10 +78,14 @@ def local_workers(parent):
     return ranks
 
 
+def get(url):
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as response:
+        return response.read().decode()
+
+
 def metrics(server):
     """Each series' value, by its name and its labels other than model_name."""
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{server.url}/metrics") as response:
-        text = re.sub(r'model_name="(?:[^"\\]|\\.)*",?', "", response.read().decode())
+    text = re.sub(r'model_name="(?:[^"\\]|\\.)*",?', "", get(f"{server.url}/metrics"))
     samples = (line.rsplit(" ", 1) for line in text.splitlines() if not line.startswith("#"))
     return {series.replace("{}", "").replace(",}", "}"): float(value) for series, value in samples}
 

@@ -19,14 +19,29 @@ def ip(*arguments):
 
 
 class Host:
-    def __init__(self, network, number):
+    def __init__(self, network, number, etc):
         self.name, self.address = f"host{number}", f"192.0.2.{number + 1}"
-        self.namespace, self._switch = f"{network}-{number}", network
+        self.namespace, self._switch, self._etc = f"{network}-{number}", network, etc
 
     def command(self, *command):
-        """Runs `command` on this host, under this host's name."""
-        rename = f'hostname {self.name} && exec "$@"'
-        return ["ip", "netns", "exec", self.namespace, "unshare", "--uts", "sh", "-c", rename, "sh", *command]
+        """Runs `command` on this host, which has its own name, /var, /etc/hosts and /etc/passwd."""
+        steps = [f"mount --bind {self._etc}/{name} /etc/{name}" for name in ("hosts", "passwd")]
+        steps += ["mount -t tmpfs -o mode=755 none /var", "mkdir /var/empty"]  # where sshd confines itself
+        script = " && ".join([*steps, f"hostname {self.name}", 'exec "$@"'])
+        return [
+            "ip",
+            "netns",
+            "exec",
+            self.namespace,
+            "unshare",
+            "--uts",
+            "--mount",
+            "sh",
+            "-c",
+            script,
+            "sh",
+            *command,
+        ]
 
     def processes(self):
         pids = subprocess.run(["ip", "netns", "pids", self.namespace], capture_output=True).stdout.split()
@@ -70,13 +85,17 @@ class Host:
 
 
 @contextlib.contextmanager
-def network(count):
+def network(count, folder):
     """`count` hosts on one switch, with no route to anywhere else."""
     switch = f"mekong-test-{os.getpid()}"
     if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", switch], capture_output=True).returncode:
         pytest.skip("making network namespaces takes iproute2 and root")
-    hosts = [Host(switch, number) for number in range(count)]
+    etc = folder / "etc"
+    hosts = [Host(switch, number, etc) for number in range(count)]
     try:
+        etc.mkdir()
+        (etc / "hosts").write_text("127.0.0.1 localhost\n" + "".join(f"{h.address} {h.name}\n" for h in hosts))
+        (etc / "passwd").write_text(f"root:*:0:0::{folder}:/bin/sh\nsshd:*:999:65534::/:/bin/false\n")
         ip("-n", switch, "link", "add", "bridge0", "up", "type", "bridge")
         for host in hosts:
             ip("netns", "add", host.namespace)
