@@ -21,6 +21,10 @@ set_property(SOURCE ${kernels} PROPERTY COMPILE_OPTIONS
 
 if(MEKONG_FIBERS_ASAN)
   target_compile_options(mekong_kernels_fibers PRIVATE -fsanitize=address -g1)
+  # Under the sanitizer, Abseil's tables would have another layout than in its library.
+  set(with_tables ${MEKONG_CUDA_SOURCES})
+  list(FILTER with_tables INCLUDE REGEX "\\.cc$")
+  set_source_files_properties(${with_tables} PROPERTIES COMPILE_OPTIONS -fno-sanitize=address)
   target_link_options(mekong_kernels_fibers INTERFACE -fsanitize=address)
 endif()
 
