@@ -12,6 +12,7 @@
 #include "absl/log/log.h"
 #include "absl/random/random.h"
 #include "absl/status/status_macros.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "checkpoint/checkpoint.h"
@@ -28,6 +29,10 @@ using wire::WorkerMessage;
 
 constexpr int kMaxStepsInFlight = 2;
 constexpr absl::Duration kRedialPause = absl::Milliseconds(250);
+// A server that rejects a TLS handshake only hangs up.
+constexpr char kTlsHint[] =
+    ". It hangs up if it speaks TLS and this worker lacks --cluster-tls-ca, or has a certificate that the "
+    "coordinator's --cluster-tls-ca did not sign";
 
 // The part of a hello that never changes.
 wire::Hello Introduction(const MemberOptions& options) {
@@ -60,6 +65,7 @@ class Member {
       const std::string token = options_.token.empty() ? process::UserSecret().value_or("") : options_.token;
       link_ = Link::Dial(options_.coordinator, token, options_.tls);
       link_->SetWorkDone(work_);
+      greeted_ = false;
       const absl::Status end = FollowOrders();
       LeaveGroup();
       link_.reset();
@@ -70,7 +76,8 @@ class Member {
       }
       if (IsRefusal(end)) return absl::Status(end.code(), absl::StrCat("refused: ", end.message()));
       if (std::exchange(last_end_, end) != end) {
-        LOG(INFO) << "waiting for the coordinator at " << options_.coordinator << ": " << end.message();
+        LOG(INFO) << "waiting for the coordinator at " << options_.coordinator << ": " << end.message()
+                  << (absl::StrContains(end.message(), "Socket closed") && !greeted_ ? kTlsHint : "");
       }
     }
   }
@@ -120,6 +127,7 @@ class Member {
   }
 
   absl::Status SayHello(const wire::Greeting& greeting) {
+    greeted_ = true;
     last_end_ = absl::OkStatus();
     ABSL_ASSIGN_OR_RETURN(folder_, FindCheckpoint(greeting));
     WorkerMessage message;
@@ -230,6 +238,7 @@ class Member {
   const MemberOptions& options_;
   const wire::Hello introduction_;
   std::unique_ptr<Link> link_;
+  bool greeted_ = false;
   absl::Status last_end_;  // so that each reason to wait is logged once
 
   std::filesystem::path folder_;

@@ -85,19 +85,28 @@ def test_a_server_that_was_itself_stopped_blames_no_worker():
         assert local_workers(server) == before
 
 
-def hold_main_thread(process):
+@contextlib.contextmanager
+def held_main_thread(process):
     """Stops the thread that runs steps, as a debugger would, while the heartbeats go on."""
-    seize, interrupt = 0x4206, 0x4207
+    seize, interrupt, detach = 0x4206, 0x4207, 17
     libc = ctypes.CDLL(None)
     if libc.ptrace(seize, process.pid, None, None) != 0:
         pytest.skip("ptrace is not allowed")
     libc.ptrace(interrupt, process.pid, None, None)
+    os.waitpid(process.pid, 0)
+    yield
+    if libc.ptrace(detach, process.pid, None, None) != 0:
+        os.waitpid(process.pid, 0)  # it has ended, which its parent learns only after us
 
-    def release_when_dead():
-        while os.WIFSTOPPED(os.waitpid(process.pid, 0)[1]):
-            pass
 
-    threading.Thread(target=release_when_dead, daemon=True).start()
+def test_a_step_that_outlasts_the_failure_timeout_is_no_failure():
+    with Server(*DEMO, "--tp", 2, "--failure-timeout", 2) as server:
+        with held_main_thread(local_workers(server)[0]):
+            stream = Stream(server, **long_reply(1, max_tokens=8))
+            time.sleep(3)
+            assert server.healthy(timeout=2) and stream.is_open()
+        assert len(stream.reply().token_ids) == 8
+        assert metrics(server)["mekong_recoveries_total"] == 0
 
 
 @pytest.mark.full
@@ -113,10 +122,11 @@ def test_a_step_that_never_returns_costs_only_the_stuck_worker(local):
         before = local_workers(host)
         stream = Stream(server, **DECODE)
         wait_for(stream.tokens)
-        hold_main_thread(before[1])
+        with held_main_thread(before[1]):
+            wait_for(lambda: not is_alive(before[1]))
         assert bits(stream.reply()) == expected
         assert "a step did not return" in server.log()
-        assert is_alive(before[0]) and not is_alive(before[1])
+        assert is_alive(before[0])
 
 
 def test_streams_end_as_unavailable_when_no_replacement_comes():
