@@ -21,7 +21,7 @@ DEMO = ROOT / "demo" / "model"
 CACHE = ROOT / "build" / "checkpoints"
 GDN_HEAD = 128
 BLOCK = 128
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 256}
 
 
 @dataclass(frozen=True)
@@ -212,7 +212,8 @@ class _Weights:
         self.linear(prefix + "q_proj.weight", queries * (1 + spec.hybrid), spec.hidden, gain=1.4)
         for name in "k_proj", "v_proj":
             self.linear(f"{prefix}{name}.weight", spec.kv_heads * spec.head_size, spec.hidden)
-        self.linear(prefix + "o_proj.weight", spec.hidden, queries, gain=4)
+        # Attention averages many values; at the other layers' gain, its mistakes would hide in their rounding.
+        self.linear(prefix + "o_proj.weight", spec.hidden, queries, gain=2)
         if spec.model_type != "llama":
             for name in "q_norm", "k_norm":
                 self.norm(f"{prefix}{name}.weight", spec.head_size, mean=0.4, deviation=0.5)
@@ -228,7 +229,7 @@ class _Weights:
             self.linear(prefix + "in_proj_z.weight", values, spec.hidden)
             self.plain(prefix + "in_proj_b.weight", heads, spec.hidden)
             self.plain(prefix + "in_proj_a.weight", heads, spec.hidden)
-        self.linear(prefix + "out_proj.weight", spec.hidden, values)
+        self.linear(prefix + "out_proj.weight", spec.hidden, values, gain=0.25)
         self.plain(prefix + "conv1d.weight", 2 * keys + values, 1, 4)
         # The first head's keys are so short that the L2 norm's epsilon matters.
         self.tensors[prefix + "conv1d.weight"][keys : keys + GDN_HEAD] *= 2**-12
@@ -241,7 +242,7 @@ class _Weights:
     def swiglu(self, prefix, width):
         self.linear(prefix + "gate_proj.weight", width, self.spec.hidden)
         self.linear(prefix + "up_proj.weight", width, self.spec.hidden)
-        self.linear(prefix + "down_proj.weight", self.spec.hidden, width)
+        self.linear(prefix + "down_proj.weight", self.spec.hidden, width, gain=0.5)
 
     def experts(self, prefix, split):
         spec = self.spec
@@ -253,7 +254,7 @@ class _Weights:
                 self.swiglu(f"{prefix}experts.{expert}.", spec.expert_width)
         else:
             self.linear(prefix + "experts.gate_up_proj", spec.experts, 2 * spec.expert_width, spec.hidden)
-            self.linear(prefix + "experts.down_proj", spec.experts, spec.hidden, spec.expert_width)
+            self.linear(prefix + "experts.down_proj", spec.experts, spec.hidden, spec.expert_width, gain=0.5)
 
     def vision(self, prefix):
         depth, width, mlp = self.spec.vision

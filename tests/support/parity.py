@@ -9,6 +9,7 @@ are compared by quantile, since rounding now and then picks another expert, in e
 """
 
 import functools
+import itertools
 import random
 from dataclasses import dataclass
 
@@ -17,13 +18,20 @@ import transformers
 
 PROMPT_LENGTHS = (1, 2, 3, 7, 63, 64, 65, 2048)
 SHORT_LENGTHS = PROMPT_LENGTHS[:-1]
+REPEATS = 3
+LENGTHS_WITH_EXPERTS = (*SHORT_LENGTHS * REPEATS, 2048)
+QUICK_LENGTHS = (*(2, 65) * REPEATS, 400)
 REPLY_TOKENS = 24
 ALTERNATIVES = 4
 ALLOWED_RATIO = 2
 
 
 def random_prompts(tokens, lengths=PROMPT_LENGTHS):
-    return [random.Random(length).choices(range(tokens), k=length) for length in lengths]
+    """Some tokens come in runs, so that GDN keys repeat and recall what they wrote."""
+    draw = random.Random(0)
+    runs = ([draw.randrange(tokens)] * draw.choice([1, 1, 1, 8]) for _ in itertools.count())
+    stream = itertools.chain.from_iterable(runs)
+    return [list(itertools.islice(stream, length)) for length in lengths]
 
 
 @dataclass
@@ -40,7 +48,7 @@ def record(server, prompts, reply_tokens=REPLY_TOKENS):
     """Runs the prompts together. Replies are all but pure noise, so that rounding does not change them."""
     sampling = {"temperature": 100, "top_k": 0, "top_p": 1, "repetition_penalty": 1, "ignore_eos": True}
     sampling |= {"max_tokens": reply_tokens, "logprobs": ALTERNATIVES, "prompt_logprobs": ALTERNATIVES}
-    streams = [server.stream(tokens=prompt, seed=len(prompt), timeout=600, **sampling) for prompt in prompts]
+    streams = [server.stream(tokens=prompt, seed=i, timeout=600, **sampling) for i, prompt in enumerate(prompts)]
     traces = []
     for prompt, stream in zip(prompts, streams, strict=True):
         (reply,) = server.join(stream)
@@ -95,17 +103,25 @@ def error_ratios(traces, reference, truth=None):
     expected = exact if truth is None else torch.cat([truth(trace) for trace in traces])
     error = (torch.cat([trace.logprobs for trace in traces]) - expected).abs().nan_to_num(nan=1e9, posinf=1e9)
 
-    length = torch.cat([torch.full([len(trace.ids)], trace.prompt_length) for trace in traces])
+    sequence = torch.cat([torch.full([len(trace.ids)], i) for i, trace in enumerate(traces)])
     decode = torch.cat([torch.arange(len(trace.ids)) >= trace.prompt_length for trace in traces])
-    parts = {"all": (length > 0, [0.99, 1]), "prefill": (~decode, [0.5, 0.9]), "decode": (decode, [0.5, 0.9])}
-    for trace in traces:
-        parts[f"prompt of {trace.prompt_length}"] = length == trace.prompt_length, [0.5]
-        parts[f"decode after {trace.prompt_length}"] = (length == trace.prompt_length) & decode, [0.5]
-    return {
-        f"{name}, quantile {quantile}": float(error[rows].quantile(quantile) / rounding[rows].quantile(quantile))
-        for name, (rows, quantiles) in parts.items()
-        for quantile in quantiles
-    }
+    every = torch.ones_like(decode)
+
+    def ratio(rows, quantile):
+        return float(error[rows].quantile(quantile) / rounding[rows].quantile(quantile))
+
+    parts = {"all": (every, [0.99, 1]), "prefill": (~decode, [0.5, 0.9]), "decode": (decode, [0.5, 0.9])}
+    ratios = {f"{name}, quantile {q}": ratio(rows, q) for name, (rows, quantiles) in parts.items() for q in quantiles}
+
+    # A mistake at one length spoils every sequence of that length. Another choice of expert spoils one, from
+    # there to its end, so a model with experts is judged by length only where there are several.
+    has_experts = hasattr(reference.exact.module.config, "num_experts")
+    for length in {trace.prompt_length for trace in traces}:
+        same = [sequence == i for i, trace in enumerate(traces) if trace.prompt_length == length]
+        if not has_experts or len(same) >= REPEATS:
+            ratios[f"prompt of {length}"] = min(ratio(rows, 0.5) for rows in same)
+            ratios[f"decode after {length}"] = min(ratio(rows & decode, 0.5) for rows in same)
+    return ratios
 
 
 def assert_parity(server, reference, prompts, reply_tokens=REPLY_TOKENS):
@@ -116,5 +132,6 @@ def assert_parity(server, reference, prompts, reply_tokens=REPLY_TOKENS):
         f"error over bf16's: prefill {ratios['prefill, quantile 0.5']:.2f}, "
         f"decode {ratios['decode, quantile 0.5']:.2f}, worst {ratios[worst]:.2f} ({worst})"
     )
-    assert not {name: round(ratio, 2) for name, ratio in ratios.items() if ratio > ALLOWED_RATIO}
+    too_far = {name: round(ratio, 2) for name, ratio in ratios.items() if not ratio <= ALLOWED_RATIO}
+    assert not too_far, too_far
     return ratios[worst]
