@@ -20,7 +20,7 @@ def server():
 
 @pytest.mark.parametrize(
     "filters",
-    [{"top_k": 8, "temperature": 2}, {"top_p": 0.85}, {"min_p": 0.05}, {"top_k": 100, "top_p": 0.8}, {}],
+    [{"top_k": 8, "temperature": 2}, {"top_p": 0.7}, {"min_p": 0.05}, {"top_k": 100, "top_p": 0.6}, {}],
     ids=str,
 )
 def test_frequencies_match_the_exact_distribution(server, filters):
@@ -43,7 +43,7 @@ def test_frequencies_match_the_exact_distribution(server, filters):
         for reply in server.join(server.stream(text=OPENING, max_tokens=1, n=64, seed=seed, **settings)):
             token = reply.token_ids[0]
             seen[token if token in kept or filters else None] += 1
-    assert len(kept) > 1
+    assert not filters or 1 < len(kept) < len(top), "the alternatives must cover what the filters leave"
     assert seen.keys() <= kept.keys()
     expected = [share / sum(kept.values()) * seen.total() for share in kept.values()]
     assert stats.chisquare([seen[token] for token in kept], expected).pvalue > 0.001
