@@ -7,7 +7,6 @@
 #include <cstring>
 #include <new>
 #include <span>
-#include <type_traits>
 
 #include "kernels/cpu/run.h"
 
@@ -210,9 +209,6 @@ void Recur(Tokens& tokens, int column, int kept, float* strip, float* spare) {
   }
 }
 
-// The chunks' products take words of 32 bits: two bf16 factors where the processor multiplies those, else one
-// float.
-constexpr int kPerWord = HWY_NATIVE_DOT_BF16 ? 2 : 1;
 constexpr int kKeyWords = kSize / kPerWord, kChunkWords = kChunk / kPerWord;
 
 // Words that each hold one lane of consecutive rows.
@@ -223,16 +219,6 @@ HWY_INLINE Floats AcrossRows(Floats first, [[maybe_unused]] Floats last) {
   return hn::BitCast(kF32, hn::InterleaveWholeLower(kBf16, both, hn::ConcatUpperUpper(kBf16, both, both)));
 #else
   return first;
-#endif
-}
-
-HWY_INLINE Floats MulAddWords(Floats a, Floats b, Floats sum) {
-#if HWY_NATIVE_DOT_BF16
-  constexpr hn::ScalableTag<hwy::bfloat16_t> kBf16;
-  Floats unused = sum;
-  return hn::ReorderWidenMulAccumulate(kF32, hn::BitCast(kBf16, a), hn::BitCast(kBf16, b), sum, unused);
-#else
-  return hn::MulAdd(a, b, sum);
 #endif
 }
 
@@ -301,7 +287,6 @@ class alignas(64) Chunker {
   }
 
   void Mix(const Tokens& tokens) {
-    using Factor = std::conditional_t<kPerWord == 2, Bf16, float>;
     Convert(tokens.k[0], kChunk * kSize, reinterpret_cast<Factor*>(key_query_words_[0]));
     Convert(tokens.q[0], kChunk * kSize, reinterpret_cast<Factor*>(key_query_words_[kChunk]));
     PackAcrossRows(tokens.k, kChunkWords, keys_across_tokens_);

@@ -24,87 +24,118 @@ constexpr int TileVectors(int rows) {
 
 HWY_INLINE void Prefetch(const std::byte* address) { __builtin_prefetch(address, 0, 3); }
 
-// Adds one pair of depths to a tile of sums.
+// A few rows of a PanelProduct.
+struct Tile {
+  Matrix<const Factor> in;
+  const Bf16* panel;
+  Matrix<float> sums;
+  bool accumulate;
+  const float* scales;
+  const std::byte* fetch;
+  uint32_t fetch_per_pair;  // bytes
+};
+
+// With floats for factors, a tile goes over its even depths and then its odd ones.
+constexpr int kPasses = 2 / kPerWord;
+
 template <int kRows, int kVectors>
-HWY_INLINE void AddPair(const Bf16* in, int64_t stride, const Bf16* line, Floats (&sums)[kRows][kVectors]) {
+HWY_INLINE void AddLine(const Factor* in, int64_t stride, const Bf16* line, int pass,
+                        Floats (&sums)[kRows][kVectors]) {
   constexpr hn::ScalableTag<hwy::bfloat16_t> kBf16;
-  const auto load = [&](int vector) HWY_ATTR {
-    return hn::Load(kBf16, reinterpret_cast<const hwy::bfloat16_t*>(line) + vector * 2 * kLanes);
-  };
-  const auto broadcast = [&](int row) HWY_ATTR {
-    uint32_t pair;
-    hwy::CopyBytes<sizeof(pair)>(in + row * stride, &pair);
-    return hn::BitCast(kBf16, hn::Set(kU32, pair));
-  };
-  HWY_UNROLL(2) for (int half = 0; half < (HWY_NATIVE_DOT_BF16 ? 1 : 2); ++half) {
-    HWY_UNROLL(8) for (int row = 0; row < kRows; ++row) {
-      HWY_UNROLL(8) for (int vector = 0; vector < kVectors; ++vector) {
-        Floats& sum = sums[row][vector];
-#if HWY_NATIVE_DOT_BF16
-        Floats unused = sum;
-        sum = hn::ReorderWidenMulAccumulate(kF32, broadcast(row), load(vector), sum, unused);
-#else
-        sum = half == 0 ? hn::MulEvenAdd(kF32, broadcast(row), load(vector), sum)
-                        : hn::MulOddAdd(kF32, broadcast(row), load(vector), sum);
-#endif
-      }
+  HWY_UNROLL(8) for (int row = 0; row < kRows; ++row) {
+    float word;
+    hwy::CopyBytes<sizeof(word)>(in + row * stride + pass, &word);
+    HWY_UNROLL(8) for (int i = 0; i < kVectors; ++i) {
+      const auto pairs = hn::Load(kBf16, reinterpret_cast<const hwy::bfloat16_t*>(line) + i * 2 * kLanes);
+      const Floats words = kPasses == 1 ? hn::BitCast(kF32, pairs)
+                           : pass == 0  ? hn::PromoteEvenTo(kF32, pairs)
+                                        : hn::PromoteOddTo(kF32, pairs);
+      sums[row][i] = MulAddWords(Splat(word), words, sums[row][i]);
     }
-    // Loading the operands again for the second half is cheaper than the spills that keeping them causes.
-    if (!HWY_NATIVE_DOT_BF16) asm volatile("" ::: "memory");
   }
 }
 
 template <int kRows>
-HWY_NOINLINE void MultiplyTile(const PanelProduct& product, int first_row, const std::byte* fetch,
-                               uint32_t bytes_per_pair) {
+HWY_NOINLINE void MultiplyTile(const Tile& tile) {
   constexpr int kVectors = TileVectors(kRows);
   constexpr int kStrips = kPanelVectors / kVectors;
-  constexpr int kFetches = std::max(4 / kStrips, 1);
-  const int pairs = product.in.columns / 2;
-  const int64_t stride = product.in.stride;
-  const int64_t fetch_step = DivideUp(bytes_per_pair, kStrips * kFetches);
+  constexpr int kFetches = std::max(4 / kStrips / kPasses, 1);
+  const int64_t stride = tile.in.stride,
+                fetch_step = DivideUp<uint32_t>(tile.fetch_per_pair, kStrips * kPasses * kFetches);
+  const std::byte* fetch = tile.fetch;
 
   for (int output = 0; output < kPanelWidth; output += kVectors * kLanes) {
-    const Matrix<float> to = product.sums.Rows(first_row, kRows).Columns(output, kVectors * kLanes);
-    const bool resume = product.accumulate && product.scales == nullptr;
+    const Matrix<float> to = tile.sums.Columns(output, kVectors * kLanes);
     Floats sums[kRows][kVectors];
-    HWY_UNROLL(8) for (int row = 0; row < kRows; ++row) {
-      HWY_UNROLL(8)
-      for (int i = 0; i < kVectors; ++i) sums[row][i] = resume ? Get(to[row] + i * kLanes) : Splat(0);
-    }
-
-    const Bf16* in = product.in[first_row];
-    const Bf16* line = product.panel + PanelIndex(0, output);
-    for (const Bf16* end = in + 2 * pairs; in != end; in += 2, line += kLine) {
-      HWY_UNROLL(4) for (int i = 0; i < kFetches; ++i, fetch += fetch_step) Prefetch(fetch);
-      AddPair(in, stride, line, sums);
-    }
-
-    if (product.scales != nullptr) {
+    const auto for_each_sum = [&](auto visit) HWY_ATTR {
       HWY_UNROLL(8) for (int row = 0; row < kRows; ++row) {
-        HWY_UNROLL(8) for (int i = 0; i < kVectors; ++i) {
-          const Floats before = product.accumulate ? Get(to[row] + i * kLanes) : Splat(0);
-          sums[row][i] = hn::MulAdd(sums[row][i], Get(product.scales + output + i * kLanes), before);
-        }
+        HWY_UNROLL(8)
+        for (int i = 0; i < kVectors; ++i) visit(sums[row][i], to[row] + i * kLanes, output + i * kLanes);
+      }
+    };
+    if (tile.accumulate && tile.scales == nullptr) {
+      for_each_sum([](Floats& sum, const float* stored, int) HWY_ATTR { sum = Get(stored); });
+    } else {
+      for_each_sum([](Floats& sum, const float*, int) HWY_ATTR { sum = Splat(0); });
+    }
+
+    HWY_UNROLL(2) for (int pass = 0; pass < kPasses; ++pass) {
+      const Bf16* line = tile.panel + PanelIndex(0, output);
+      for (const Factor* in = tile.in.data, *end = in + tile.in.columns; in != end; in += 2, line += kLine) {
+        HWY_UNROLL(4) for (int i = 0; i < kFetches; ++i, fetch += fetch_step) Prefetch(fetch);
+        AddLine(in, stride, line, pass, sums);
       }
     }
-    HWY_UNROLL(8) for (int row = 0; row < kRows; ++row) {
-      HWY_UNROLL(8) for (int i = 0; i < kVectors; ++i) Put(sums[row][i], to[row] + i * kLanes);
+
+    if (tile.scales != nullptr) {
+      for_each_sum([&](Floats& sum, const float* stored, int column) HWY_ATTR {
+        sum = hn::MulAdd(sum, Get(tile.scales + column), tile.accumulate ? Get(stored) : Splat(0));
+      });
     }
+    for_each_sum([](const Floats& sum, float* stored, int) HWY_ATTR { Put(sum, stored); });
   }
 }
 
-void MultiplyTiles(const PanelProduct& product) {
+// Gives a tile its rows and multiplies it. Where factors are floats, rows are converted a stretch at a time.
+HWY_INLINE void MultiplyRows(Matrix<const Bf16> in, Tile tile) {
   static constexpr decltype(&MultiplyTile<1>) kTiles[kTileRows] = {
       MultiplyTile<1>, MultiplyTile<2>, MultiplyTile<3>, MultiplyTile<4>, MultiplyTile<5>, MultiplyTile<6>};
+#if HWY_NATIVE_DOT_BF16
+  tile.in = in;
+  kTiles[in.rows - 1](tile);
+#else
+  constexpr int kStretch = kScaleBlock;  // so that scales apply once
+  alignas(64) float floats[kTileRows][kStretch];
+  for (int first = 0; first < in.columns; first += kStretch) {
+    const int count = std::min(kStretch, in.columns - first), whole = count / kLanes * kLanes;
+    for (int row = 0; row < in.rows; ++row) {
+      Convert(in[row] + first, whole, floats[row]);
+      for (int i = whole; i < count; ++i) floats[row][i] = ToFloat(in[row][first + i]);
+    }
+    tile.in = {floats[0], in.rows, count, kStretch};
+    kTiles[in.rows - 1](tile);
+    tile.panel += kStretch * kPanelWidth;
+    tile.accumulate = true;
+    tile.fetch += kStretch / 2 * tile.fetch_per_pair;
+  }
+#endif
+}
+
+// Cuts the rows into tiles of nearly equal size.
+void MultiplyTiles(const PanelProduct& product) {
   const uint32_t rows = product.in.rows, tiles = DivideUp(rows, kTileRows), pairs = product.in.columns / 2;
   const uint32_t fewest = rows / tiles, with_more = rows % tiles;
-  const uint32_t bytes_per_pair = DivideUp<uint32_t>(product.upcoming.bytes, tiles * pairs);
-  const auto* fetch =
-      static_cast<const std::byte*>(product.upcoming.data ? product.upcoming.data : product.panel);
-  for (uint32_t tile = 0, row = 0; tile < tiles; ++tile, fetch += bytes_per_pair * pairs) {
-    const int count = fewest + (tile < with_more);
-    kTiles[count - 1](product, row, fetch, bytes_per_pair);
+  Tile tile = {
+      .panel = product.panel,
+      .accumulate = product.accumulate,
+      .scales = product.scales,
+      .fetch = static_cast<const std::byte*>(product.upcoming.data ? product.upcoming.data : product.panel),
+      .fetch_per_pair = DivideUp<uint32_t>(product.upcoming.bytes, tiles * pairs)};
+  for (uint32_t i = 0, row = 0; i < tiles; ++i) {
+    const int count = fewest + (i < with_more);
+    tile.sums = product.sums.Rows(row, count);
+    MultiplyRows(product.in.Rows(row, count), tile);
+    tile.fetch += tile.fetch_per_pair * pairs;
     row += count;
   }
 }

@@ -34,14 +34,16 @@ struct Upcoming {
   }
 };
 
-// sums = in * panel. Each sum is one chain in order of depth, so its bits depend neither on the other rows
-// nor on where the depth is cut between products that accumulate.
+// sums = in * panel. Each sum is one chain in a fixed order. Its bits depend neither on the other rows, nor
+// on zeros at the end of its row, nor on which multiples of kScaleBlock cut the depth into products that
+// accumulate.
 struct PanelProduct {
   Matrix<const Bf16> in;  // [rows, depth]; neither is 0, and the depth is even
   const Bf16* panel;
   Matrix<float> sums;  // [rows, kPanelWidth]
   bool accumulate = false;
-  const float* scales = nullptr;  // if set, [kPanelWidth] factors of this product alone
+  const float* scales =
+      nullptr;  // if set, [kPanelWidth] factors of this product alone, whose depth is kScaleBlock
   Upcoming upcoming;
 };
 

@@ -3,7 +3,6 @@
 #include <sched.h>
 
 #include <chrono>
-#include <optional>
 
 #include "hwy/cache_control.h"
 
@@ -15,15 +14,24 @@ constexpr int kSpins = 256;  // a few microseconds
 constexpr auto kYieldTime = std::chrono::milliseconds(2);
 constexpr uint64_t kEndUnit = uint64_t{1} << 32;
 
-// Takes the first of the tasks, or the last.
-std::optional<int64_t> Claim(std::atomic<uint64_t>& tasks, bool first) {
-  uint64_t range = tasks.load(std::memory_order_relaxed);
-  while (range % kEndUnit < range / kEndUnit) {
-    if (tasks.compare_exchange_weak(range, first ? range + 1 : range - kEndUnit, std::memory_order_acquire)) {
-      return first ? range % kEndUnit : range / kEndUnit - 1;
+struct Range {
+  uint64_t first = 0;
+  uint64_t end = 0;
+};
+
+// The owner takes several tasks from the front, since each claim waits for the thread's stores to drain. The
+// others take one from the back.
+Range Claim(std::atomic<uint64_t>& tasks, bool owner) {
+  uint64_t both = tasks.load(std::memory_order_relaxed);
+  while (true) {
+    const uint64_t first = both % kEndUnit, end = both / kEndUnit;
+    if (first == end) return {};
+    const uint64_t count = 1 + (end - first) / 8;
+    if (tasks.compare_exchange_weak(both, owner ? both + count : both - kEndUnit,
+                                    std::memory_order_acquire)) {
+      return owner ? Range{first, first + count} : Range{end - 1, end};
     }
   }
-  return std::nullopt;
 }
 
 template <class Condition>
@@ -84,9 +92,9 @@ void ThreadPool::Work(int thread) {
   int64_t done = 0;
   for (int offset = 0; offset < threads(); ++offset) {
     Share& share = shares_[(thread + offset) % threads()];
-    while (const std::optional<int64_t> task = Claim(share.tasks, offset == 0)) {
-      (*body_)(*task, thread);
-      ++done;
+    for (Range range; range = Claim(share.tasks, offset == 0), range.first < range.end;) {
+      done += range.end - range.first;
+      for (uint64_t task = range.first; task < range.end; ++task) (*body_)(task, thread);
     }
   }
   if (done > 0) unfinished_.fetch_sub(done, std::memory_order_release);

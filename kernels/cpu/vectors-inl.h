@@ -8,6 +8,7 @@
 #endif
 
 #include <cmath>
+#include <type_traits>
 
 #include "hwy/contrib/math/fast_math-inl.h"
 #include "hwy/highway.h"
@@ -32,6 +33,20 @@ HWY_INLINE Floats Get(const Bf16* from) {
 HWY_INLINE void Put(Floats values, float* to) { hn::StoreU(values, kF32, to); }
 HWY_INLINE void Put(Floats values, Bf16* to) {
   hn::StoreU(hn::DemoteTo(kHalfBf16, values), kHalfBf16, reinterpret_cast<hwy::bfloat16_t*>(to));
+}
+
+// Products take words of 32 bits: two bf16 factors where the processor multiplies those, else one float.
+using Factor = std::conditional_t<HWY_NATIVE_DOT_BF16, Bf16, float>;
+inline constexpr int kPerWord = sizeof(float) / sizeof(Factor);
+
+HWY_INLINE Floats MulAddWords(Floats a, Floats b, Floats sum) {
+#if HWY_NATIVE_DOT_BF16
+  constexpr hn::ScalableTag<hwy::bfloat16_t> kBf16;
+  Floats unused = sum;
+  return hn::ReorderWidenMulAccumulate(kF32, hn::BitCast(kBf16, a), hn::BitCast(kBf16, b), sum, unused);
+#else
+  return hn::MulAdd(a, b, sum);
+#endif
 }
 
 // value * sigmoid(gate)

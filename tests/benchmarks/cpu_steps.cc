@@ -6,7 +6,6 @@
 #include <memory>
 #include <random>
 #include <string>
-#include <thread>
 #include <vector>
 
 #include "absl/flags/flag.h"
@@ -14,6 +13,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "checkpoint/checkpoint.h"
+#include "kernels/cpu/thread_pool.h"
 #include "parallel/planner.h"
 #include "tests/benchmarks/limits.h"
 #include "worker/runner.h"
@@ -80,7 +80,8 @@ class Ranks {
       : plan_(parallel::Plan(checkpoint.shape, count).value()),
         runners_(count),
         parts_(count),
-        barrier_(count) {
+        barrier_(count),
+        pool_(count) {
     wire::Limits limits;
     limits.set_slots(kSlots);
     limits.set_max_model_len(kMaxLength);
@@ -117,9 +118,7 @@ class Ranks {
 
  private:
   void OnEach(absl::FunctionRef<void(int)> job) {
-    std::vector<std::jthread> others;
-    for (size_t rank = 1; rank < runners_.size(); ++rank) others.emplace_back(job, rank);
-    job(0);
+    pool_.Run(runners_.size(), [&](int rank, int) { job(rank); });
   }
 
   absl::StatusOr<std::vector<std::string>> Exchange(int rank, std::string part) {
@@ -134,6 +133,7 @@ class Ranks {
   std::vector<std::unique_ptr<worker::Runner>> runners_;
   std::vector<std::string> parts_;
   std::barrier<> barrier_;
+  kernels::cpu::ThreadPool pool_;
 };
 
 class Bench {
