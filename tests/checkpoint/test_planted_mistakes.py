@@ -19,6 +19,8 @@ from tests.support.server import Server
 
 SPEC = replace(MOE, yarn=True, fp8=True, shards=1, split_experts=())
 KEYS, VALUES = SPEC.key_heads * 128, SPEC.value_heads * 128
+# Most mistakes are tried on two sequences alone, which chance could bring to the allowed ratio.
+PLAINLY_SEEN = 2 * ALLOWED_RATIO
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +75,7 @@ def test_mistake_in_the_weights(name, model, worst_ratio):
         for full_name, weight in model.module.named_parameters():
             if full_name.endswith(ending):
                 weight.data = change(weight.data)
-    assert worst_ratio(model.logprobs) > ALLOWED_RATIO
+    assert worst_ratio(model.logprobs) > PLAINLY_SEEN
 
 
 SCALE_MISTAKES = {
@@ -89,7 +91,7 @@ def test_mistake_in_the_scales(name, model, worst_ratio):
     for full_name, weight in model.module.named_parameters():
         if (scales := stored.get(full_name + "_scale_inv")) is not None:
             weight.data = stored[full_name].float() * expand_scales(SCALE_MISTAKES[name](scales), weight.shape)
-    assert worst_ratio(model.logprobs) > ALLOWED_RATIO
+    assert worst_ratio(model.logprobs) > PLAINLY_SEEN
 
 
 def delta_rule(mistake, first_reply_row, q, k, v, g, beta, **_):
@@ -140,7 +142,7 @@ def with_plain_gdn(mistake, model, monkeypatch):
 
 
 def test_the_plain_gdn_passes_without_a_mistake(model, worst_ratio, monkeypatch):
-    assert worst_ratio(with_plain_gdn(None, model, monkeypatch)) <= ALLOWED_RATIO
+    assert worst_ratio(with_plain_gdn(None, model, monkeypatch), len(QUICK_LENGTHS)) <= ALLOWED_RATIO
 
 
 @pytest.mark.parametrize(
@@ -160,7 +162,7 @@ def test_the_plain_gdn_passes_without_a_mistake(model, worst_ratio, monkeypatch)
     ],
 )
 def test_mistake_in_gdn(mistake, model, worst_ratio, monkeypatch):
-    assert worst_ratio(with_plain_gdn(mistake, model, monkeypatch)) > ALLOWED_RATIO
+    assert worst_ratio(with_plain_gdn(mistake, model, monkeypatch)) > PLAINLY_SEEN
 
 
 def norm_over_all_heads(self, x, gate):
@@ -191,7 +193,7 @@ def test_mistake_in_a_module(name, model, worst_ratio):
             patch.setattr(*MODULE_MISTAKES[name])
             return model.logprobs(trace)
 
-    assert worst_ratio(logprobs) > ALLOWED_RATIO
+    assert worst_ratio(logprobs) > PLAINLY_SEEN
 
 
 @pytest.mark.parametrize(

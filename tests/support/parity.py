@@ -110,12 +110,14 @@ def error_ratios(traces, reference, truth=None):
     def ratio(rows, quantile):
         return float(error[rows].quantile(quantile) / rounding[rows].quantile(quantile))
 
-    parts = {"all": (every, [0.99, 1]), "prefill": (~decode, [0.5, 0.9]), "decode": (decode, [0.5, 0.9])}
+    # With experts, the largest error only tells which near-tie in a router happened to fall the other way.
+    has_experts = hasattr(reference.exact.module.config, "num_experts")
+    tail = [0.99] if has_experts else [0.99, 1]
+    parts = {"all": (every, tail), "prefill": (~decode, [0.5, 0.9]), "decode": (decode, [0.5, 0.9])}
     ratios = {f"{name}, quantile {q}": ratio(rows, q) for name, (rows, quantiles) in parts.items() for q in quantiles}
 
     # A mistake at one length spoils every sequence of that length. Another choice of expert spoils one, from
     # there to its end, so a model with experts is judged by length only where there are several.
-    has_experts = hasattr(reference.exact.module.config, "num_experts")
     for length in {trace.prompt_length for trace in traces}:
         same = [sequence == i for i, trace in enumerate(traces) if trace.prompt_length == length]
         if not has_experts or len(same) >= REPEATS:
