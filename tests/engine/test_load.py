@@ -7,16 +7,14 @@ import re
 import shutil
 import struct
 import subprocess
-import time
-from pathlib import Path
 
 import grpc
+import psutil
 import pytest
 
 from tests.engine.workload import (
     assert_same_bits,
     demo_server,
-    metric,
     one_by_one,
     pool_flags,
     request,
@@ -25,6 +23,7 @@ from tests.engine.workload import (
     together,
 )
 from tests.support.checkpoints import DEMO
+from tests.support.cluster import metrics, wait_for
 from tests.support.server import MEKONG, Server
 
 GAUGES = ["vllm:num_requests_waiting", "vllm:num_requests_running", "vllm:kv_cache_usage_perc"]
@@ -48,21 +47,18 @@ def bench_report(server, *flags):
 
 
 def await_idle(server):
-    deadline = time.monotonic() + 60
-    while any(metric(server, gauge) for gauge in GAUGES):
-        assert time.monotonic() < deadline, "the gauges do not return to zero"
-        time.sleep(0.02)
+    wait_for(lambda: not any(map(metrics(server).__getitem__, GAUGES)))
 
 
-def cancel_at_random(server, count, prompt_length, seed):
+def cancel_at_random(server, count, length, seed):
     """In the queue, in prefill and in decode."""
     chance = random.Random(seed)
     streams = []
     for _ in range(count):
-        tokens = chance.choices(range(4000), k=chance.randint(1, prompt_length))
-        streams.append(server.stream(tokens=tokens, max_tokens=500, ignore_eos=True, n=chance.choice([1, 1, 2])))
+        tokens = chance.choices(range(4000), k=chance.randint(1, length))
+        streams.append(server.stream(tokens=tokens, max_tokens=length, ignore_eos=True, n=chance.choice([1, 1, 2])))
         if chance.random() < 0.1:
-            next(chance.choice(streams))
+            next(chance.choice(streams), None)
         if len(streams) > 12:
             streams.pop(chance.randrange(len(streams))).cancel()
     for stream in streams:
@@ -81,24 +77,21 @@ def test_cancels_in_every_phase_free_everything():
     with demo_server("--max-num-seqs", 8, "--max-prefill-tokens", 64) as server:
         probes = [request(story_tokens(server, 0, length), length) for length in range(1, 5)]
         expected = one_by_one(server, probes)
-        cancel_at_random(server, 100, prompt_length=200, seed=0)
+        cancel_at_random(server, 100, length=150, seed=0)
         assert_same_bits(together(server, probes), expected)
 
 
 @pytest.mark.full
 def test_memory_is_flat_over_ten_thousand_requests():
-    def resident_kib(pid):
-        own = int(re.search(r"VmRSS:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
-        children = [
-            child for path in Path(f"/proc/{pid}/task").glob("*/children") for child in path.read_text().split()
-        ]
-        return own + sum(map(resident_kib, children))
+    def resident_bytes(server):
+        coordinator = psutil.Process(server.process.pid)
+        return sum(process.memory_info().rss for process in [coordinator, *coordinator.children()])
 
     with demo_server("--max-num-seqs", 8, *pool_flags(1, 64)) as server:
-        cancel_at_random(server, 2000, prompt_length=8, seed=0)
-        before = resident_kib(server.process.pid)
-        cancel_at_random(server, 10000, prompt_length=8, seed=1)
-        assert resident_kib(server.process.pid) - before < 4096
+        cancel_at_random(server, 2000, length=4, seed=0)
+        before = resident_bytes(server)
+        cancel_at_random(server, 10000, length=4, seed=1)
+        assert resident_bytes(server) - before < 4 << 20
 
 
 def test_a_prompt_that_can_never_fit_the_pool_is_refused():

@@ -8,7 +8,6 @@ from tests.engine.workload import (
     ALONE,
     assert_same_bits,
     demo_server,
-    metric,
     one_by_one,
     pool_flags,
     request,
@@ -17,7 +16,9 @@ from tests.engine.workload import (
     together,
     total,
 )
-from tests.support.server import BIN
+from tests.support.checkpoints import LLAMA, checkpoint
+from tests.support.cluster import metrics
+from tests.support.server import BIN, Server
 
 
 @pytest.fixture(scope="module", params=[1, 3], ids="tp{}".format)
@@ -68,7 +69,7 @@ def test_preemption_and_the_host_tier(alone):
     expected = one_by_one(alone, requests)
     with demo_server("--speculate", 2, *pool_flags(alone.tp, 31, host_pages=60), tp=alone.tp) as server:
         assert_same_bits(together(server, requests), expected)
-        assert metric(server, "mekong_preemptions_total") > 0
+        assert metrics(server)["mekong_preemptions_total"] > 0
 
         long = [request(story_tokens(alone, index, 450), index, max_tokens=4) for index in range(3)]
         cold, warm = one_by_one(server, long), one_by_one(server, long)  # the device holds two at most
@@ -97,22 +98,40 @@ def test_stop_strings_and_ids_under_speculation(alone):
 
 
 @pytest.mark.full
+def test_an_attention_only_model():
+    """It resumes at any page, and drafts from repeats alone."""
+    model = ("--model", checkpoint(LLAMA), "--tp", 3, "--threads", 1)
+    text = [position * position % 97 for position in range(400)]
+    requests = [request(text[:length] + [length], length) for length in (400, 300, 129, 128, 127, 62)]
+    with Server(*model, *ALONE) as server:
+        expected = one_by_one(server, requests)
+    with Server(*model, "--speculate", 3) as server:
+        actual = [run(server, requests[0]), *together(server, requests[1:])]
+    assert_same_bits(actual, expected)
+    assert [reply.usage.cached_tokens for (reply,) in actual] == [0, 256, 128, 128, 64, 0]
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("tp", [1, 3])
 def test_cuda_source_on_host_fibers(tp):
     fibers = ("--device", "cuda", "--worker-program", BIN.parent / "tests" / "bin" / "mekong-worker-fibers")
     small = (*fibers, "--max-model-len", 256)
     with demo_server(*ALONE, *small, *pool_flags(tp, 16), tp=tp) as server:
-        text = story_tokens(server, 0, 126)
-        requests = [request(text[:length], index, max_tokens=8) for index, length in enumerate([60, 126, 2])]
-        requests[2]["n"] = 2
-        expected = one_by_one(server, requests)
+        text = story_tokens(server, 0, 70)
+        victim = request(text, 1, max_tokens=12)
+        urgent = [request(text[:9], 0, max_tokens=4), request(text[:2], 2, max_tokens=4) | {"n": 2}]
+        expected = one_by_one(server, [victim, *urgent])
 
-    flags = ("--speculate", 2, "--max-num-seqs", 4, "--max-prefill-tokens", 64, *pool_flags(tp, 14, host_pages=16))
+    # The pool holds both urgent requests, but neither of them next to the victim.
+    flags = ("--speculate", 2, "--max-num-seqs", 4, "--max-prefill-tokens", 64, *pool_flags(tp, 13, host_pages=16))
     with demo_server(*flags, *small, tp=tp) as server:
-        actual = together(server, requests)
+        stream = server.stream(**victim)
+        first = next(stream)
+        others = together(server, [fields | {"priority": -1} for fields in urgent])
+        actual = [server.join([first, *stream]), *others]
         assert_same_bits(actual, expected)
-        assert metric(server, "mekong_preemptions_total") > 0
+        assert metrics(server)["mekong_preemptions_total"] > 0
         assert total(actual, "accepted_draft_tokens") > 0
-        warm = one_by_one(server, requests[1:2])
+        warm = one_by_one(server, [victim])
         assert total(warm, "cached_tokens") == 64
-        assert_same_bits(warm, expected[1:2])
+        assert_same_bits(warm, expected[:1])

@@ -1,8 +1,6 @@
 """Requests on the demo model whose bits are compared between servers, and ways to run them."""
 
 import random
-import re
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.support.server import Server
@@ -75,11 +73,6 @@ def assert_same_bits(actual, expected):
 
 def total(results, field):
     return sum(getattr(reply.usage, field) for replies in results for reply in replies)
-
-
-def metric(server, name):
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{server.url}/metrics") as response:
-        return float(re.search(rf"^{name}\b.* (\S+)$", response.read().decode(), re.MULTILINE)[1])
 
 
 def demo_server(*flags, tp=1):
