@@ -3,6 +3,7 @@ add_custom_target(tests)
 
 add_subdirectory(checkpoint)
 add_subdirectory(kernels)
+add_subdirectory(gpu)
 add_subdirectory(fibers)
 add_subdirectory(worker)
 add_subdirectory(text)

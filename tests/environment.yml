@@ -12,6 +12,9 @@ dependencies:
   - openssh
   - prometheus
   - shellcheck
+  - cuda-cuobjdump=13.0
+  - cuda-nvdisasm=13.0
+  - patchelf
   - pip
   - pip:
       - transformers==5.17.*

@@ -4,7 +4,6 @@
 #include <fstream>
 #include <functional>
 #include <memory>
-#include <random>
 #include <string>
 #include <vector>
 
@@ -15,6 +14,7 @@
 #include "checkpoint/checkpoint.h"
 #include "kernels/cpu/thread_pool.h"
 #include "parallel/planner.h"
+#include "tests/benchmarks/admissions.h"
 #include "tests/benchmarks/limits.h"
 #include "worker/runner.h"
 
@@ -169,28 +169,9 @@ class Bench {
  private:
   static constexpr int kReplyTokens = 4 * kPageTokens;
 
-  // Each slot gets the same prompt, and samples as the model cards advise.
   void Admit(int sequences, int length) {
-    wire::Step step;
-    int page = 0;
-    for (int slot = 0; slot < sequences; ++slot) {
-      wire::Admission& admission = *step.add_admissions();
-      admission.set_slot(slot);
-      std::minstd_rand random(length);
-      for (int i = 0; i < length; ++i) admission.add_tokens(random() % shape_.vocab_size());
-      admission.set_prompt_length(length);
-      for (int i = 0; i < ranks_.pages_per_state(); ++i) admission.add_state_pages(page++);
-      wire::Sampling& sampling = *admission.mutable_sampling();
-      sampling.set_seed(slot);
-      sampling.set_temperature(1);
-      sampling.set_top_k(20);
-      sampling.set_top_p(0.95f);
-      sampling.set_repetition_penalty(1);
-
-      wire::PageGrant& grant = *step.add_grants();
-      grant.set_slot(slot);
-      for (int i = 0; i < length + kReplyTokens; i += kPageTokens) grant.add_pages(page++);
-    }
+    const wire::Step step =
+        Admissions(sequences, length, kReplyTokens, ranks_.pages_per_state(), shape_.vocab_size());
     ranks_.Run(step);
     grants_ = step.grants();
   }

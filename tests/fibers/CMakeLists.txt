@@ -12,7 +12,7 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
 endif()
 set_property(SOURCE ptx_twins.cc PROPERTY COMPILE_OPTIONS ${fast_options})
 
-set(kernels ${MEKONG_CUDA_SOURCES})
+set(kernels ${MEKONG_CUDA_SOURCES} ../gpu/ptx_probe.cu)
 list(FILTER kernels INCLUDE REGEX "\\.cu$")
 set_property(SOURCE ${kernels} PROPERTY LANGUAGE CXX)
 # A misaligned access faults on a GPU, so it must here too.
@@ -28,12 +28,9 @@ if(MEKONG_FIBERS_ASAN)
   target_link_options(mekong_kernels_fibers INTERFACE -fsanitize=address)
 endif()
 
-mekong_test(fiber_ops SOURCES ../kernels/cuda_main.cc DEPS mekong_op_suite mekong_kernels_fibers)
-add_test(NAME fiber_ops_sm80 COMMAND fiber_ops_test)
-set_tests_properties(fiber_ops_sm80 PROPERTIES ENVIRONMENT MEKONG_FIBERS_CAPABILITY=80)
+mekong_test(fibers SOURCES fibers_test.cc DEPS mekong_kernels_fibers)
 
-
-add_executable(mekong-worker-fibers $<TARGET_OBJECTS:mekong_worker_main>)
+mekong_gpu_program(fiber_ptx_probe ../gpu/ptx_probe.cu)
+target_link_libraries(fiber_ptx_probe PRIVATE mekong_kernels_fibers)
+mekong_gpu_program(mekong-worker-fibers $<TARGET_OBJECTS:mekong_worker_main>)
 target_link_libraries(mekong-worker-fibers PRIVATE mekong_worker_main mekong_kernels_fibers)
-set_target_properties(mekong-worker-fibers PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
-add_dependencies(tests mekong-worker-fibers)

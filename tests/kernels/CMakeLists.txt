@@ -15,6 +15,3 @@ target_compile_options(mekong_op_suite PRIVATE -O1)
 
 mekong_test(cpu_ops SOURCES cpu_main.cc cpu_threads_test.cc DEPS mekong_op_suite mekong_kernels_cpu)
 mekong_test(cpu_runtime SOURCES cpu_runtime_test.cc DEPS mekong_kernels_cpu)
-
-mekong_test(cuda_ops SOURCES cuda_main.cc DEPS mekong_op_suite mekong_kernels_cuda)
-set_tests_properties(cuda_ops PROPERTIES SKIP_REGULAR_EXPRESSION "This host lacks the device")

@@ -33,6 +33,9 @@ inline bool RoundsInputs(const Device& device, Phase phase, const TestWeight& we
          device.Name().find("sm_90a") != std::string::npos;
 }
 
+// Of fp32 sums near 1. FP8 tensor cores cut each of 128 products to about 13 bits below the largest.
+inline float SumError(bool rounds_inputs) { return rounds_inputs ? 32 * 0x1p-13f : 2e-4f; }
+
 // One row in E4M3, times the power of two that brings its largest value between 128 and 256.
 inline std::vector<float> RoundedToFp8(std::vector<float> row) {
   float largest = 0x1p-100f;

@@ -10,10 +10,6 @@
 namespace mekong::kernels {
 namespace {
 
-constexpr float kSumError = 2e-4f;  // of fp32 sums near 1
-// FP8 tensor cores cut each of a block's 128 products to 13 bits below the largest, which is near 1.
-constexpr float kFp8SumError = 128 * 0x1p-13f / 4;
-
 class LinearTest : public OpTest, public testing::WithParamInterface<PhaseAndFormat> {
  protected:
   TestWeight MakeWeight(int outputs, int columns, bool swiglu = false) {
@@ -43,8 +39,8 @@ class LinearTest : public OpTest, public testing::WithParamInterface<PhaseAndFor
       const std::vector<float> out = ReferenceLinear(exact.data() + row * columns, weight, rounds);
       expected.insert(expected.end(), out.begin(), out.end());
     }
-    EXPECT_TRUE(AllNear(Multiply<Out>(Upload(in, rows, columns), weight, outputs), expected,
-                        rounds ? kFp8SumError : kSumError, sizeof(Out) == sizeof(Bf16) ? 0x1p-8f : 0));
+    EXPECT_TRUE(AllNear(Multiply<Out>(Upload(in, rows, columns), weight, outputs), expected, SumError(rounds),
+                        sizeof(Out) == sizeof(Bf16) ? 0x1p-8f : 0));
   }
 
   template <class Out>

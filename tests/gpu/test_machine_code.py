@@ -1,0 +1,58 @@
+"""Reads the machine code of the CUDA build for what no test on host fibers can see."""
+
+import re
+import subprocess
+
+import pytest
+
+from tests.support.server import ROOT
+
+pytestmark = pytest.mark.full
+LIBRARY = ROOT / "build-cuda" / "kernels" / "cuda" / "libmekong_kernels_cuda.a"
+
+
+@pytest.fixture(scope="module")
+def kernels():
+    """Each kernel's opcodes for Hopper, in order, by its name."""
+    if not LIBRARY.exists():
+        pytest.skip("`./run check` makes the CUDA build")
+    listing = subprocess.check_output(["cuobjdump", "-sass", "-arch", "sm_90a", LIBRARY])
+    parts = re.split(r"Function : (.*)", subprocess.check_output("c++filt", input=listing).decode())[1:]
+    opcode = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+ )?([A-Z][\w.]+)")
+    return {name: opcode.findall(code) for name, code in zip(parts[::2], parts[1::2], strict=True)}
+
+
+def named(kernels, pattern):
+    chosen = {name: code for name, code in kernels.items() if re.search(pattern, name)}
+    assert chosen
+    return chosen.items()
+
+
+def test_no_kernel_spills(kernels):
+    # Item ops may keep arrays on the stack.
+    for name, code in named(kernels, "^(?!.*ItemKernel)"):
+        assert not [opcode for opcode in code if opcode.startswith(("STL", "LDL"))], name
+
+
+def test_each_kernel_waits_before_it_lets_the_next_one_start(kernels):
+    for name, code in named(kernels, "^(?!.*Empty)"):
+        order = "".join(opcode[0] for opcode in code if opcode in ("ACQBULK", "PREEXIT"))
+        assert re.fullmatch("(AP)+", order), name
+
+
+def test_no_load_is_free_to_pass_the_wait(kernels):
+    # The exception is the table of cosf and sinf.
+    for name, code in named(kernels, "^(?!.*MakeRotation)"):
+        assert not [opcode for opcode in code if opcode.startswith("LDG") and "CONSTANT" in opcode], name
+
+
+def test_streamed_weights_are_in_flight_before_the_wait(kernels):
+    for name, code in named(kernels, "StreamedKernel|StreamedDownKernel"):
+        assert code[: code.index("ACQBULK")].count("LDG.E.NA.128") == 8, name
+
+
+def test_prefill_keeps_four_wgmmas_under_way(kernels):
+    """Where ptxas cannot prove that safe, it waits after each."""
+    for name, code in named(kernels, "TiledKernel.*WarpgroupMath"):
+        order = "".join(opcode[0] for opcode in code if re.match("[HQ]GMMA|WARPGROUP.DEPBAR", opcode))
+        assert re.fullmatch("([HQ]{4}W+)+", order), name
