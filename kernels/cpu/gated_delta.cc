@@ -28,8 +28,10 @@ constexpr int kChunk = 16;
 constexpr int kTileRows = 4;
 static_assert(kPageTokens % kChunk == 0 && kChunk % kTileRows == 0);
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name.
 #define FOR_VECTORS(i) HWY_UNROLL(4) for (int i = 0; i < kStripVectors; ++i)
 #define FOR_TILE_ROWS(i) HWY_UNROLL(4) for (int i = 0; i < kTileRows; ++i)
+// NOLINTEND(bugprone-macro-parentheses)
 
 using StripRow = Floats[kStripVectors];
 
@@ -215,8 +217,9 @@ constexpr int kKeyWords = kSize / kPerWord, kChunkWords = kChunk / kPerWord;
 HWY_INLINE Floats AcrossRows(Floats first, [[maybe_unused]] Floats last) {
 #if HWY_NATIVE_DOT_BF16
   constexpr hn::ScalableTag<hwy::bfloat16_t> kBf16;
-  const auto both = hn::OrderedDemote2To(kBf16, first, last);
-  return hn::BitCast(kF32, hn::InterleaveWholeLower(kBf16, both, hn::ConcatUpperUpper(kBf16, both, both)));
+  constexpr hn::ScalableTag<uint16_t> kU16;
+  const auto both = hn::BitCast(kU16, hn::OrderedDemote2To(kBf16, first, last));
+  return hn::BitCast(kF32, hn::InterleaveWholeLower(kU16, both, hn::ConcatUpperUpper(kU16, both, both)));
 #else
   return first;
 #endif

@@ -37,7 +37,7 @@ HWY_INLINE void Put(Floats values, Bf16* to) {
 
 // Products take words of 32 bits: two bf16 factors where the processor multiplies those, else one float.
 using Factor = std::conditional_t<HWY_NATIVE_DOT_BF16, Bf16, float>;
-inline constexpr int kPerWord = sizeof(float) / sizeof(Factor);
+inline constexpr int kPerWord = HWY_NATIVE_DOT_BF16 ? 2 : 1;
 
 HWY_INLINE Floats MulAddWords(Floats a, Floats b, Floats sum) {
 #if HWY_NATIVE_DOT_BF16

@@ -157,7 +157,8 @@ class Bench {
     step.set_draft_vocabulary(std::min(kDraftVocabulary, shape_.vocab_size()));
     int room = 0;
     const auto make_room = [&] {
-      if ((room -= 1 + drafts) >= 0) return;
+      room -= 1 + drafts;
+      if (room >= 0) return;
       Admit(sequences, length);
       RunPrompt(sequences, length);
       room = kReplyTokens - 1 - drafts;

@@ -13,9 +13,8 @@ using CpuThreadsTest = OpTest;
 TEST_F(CpuThreadsTest, AttentionHasTheSameBitsWholeOrInSpans) {
   constexpr int kSequences = 20, kPages = 14, kSize = 64, kHeads = 3;
   constexpr CacheLayout kLayout = {.kv_heads = 1, .head_size = kSize};
-  std::vector<Segment> segments;
-  for (int i = 0; i < kSequences; ++i)
-    segments.push_back({.slot = i, .first_row = 2 * i, .rows = 2, .position = 255 + 32 * i});
+  std::vector<Segment> segments(kSequences);
+  for (int i = 0; i < kSequences; ++i) segments[i] = {i, 2 * i, /*rows=*/2, /*position=*/255 + 32 * i};
   std::vector<int32_t> pages(kSequences * kPages);
   std::iota(pages.begin(), pages.end(), 0);
   const int rows = 2 * kSequences, columns = (kHeads + 2) * kSize;
