@@ -81,7 +81,7 @@ absl::StatusOr<std::string> UserSecret() {
     const int file = mkstemp(draft.data());
     if (file < 0) return absl::ErrnoToStatus(errno, absl::StrCat("cannot write ", path.string()));
     close(file);
-    if (std::ofstream(draft) << RandomSecret() << std::endl)
+    if (std::ofstream(draft) << RandomSecret() << std::flush)
       fs::create_hard_link(draft, path, reported_below);
     unlink(draft.c_str());
   }

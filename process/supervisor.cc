@@ -105,9 +105,8 @@ std::optional<Supervisor::Exit> Supervisor::Inspect(int index) {
 
   int status = 0;
   if (waitpid(child.pid, &status, WNOHANG | WUNTRACED | WCONTINUED) <= 0) {
-    if (child.stopped_for && (*child.stopped_for += kPollPeriod) > options_.longest_stop) {
-      killpg(child.pid, SIGKILL);
-    }
+    if (child.stopped_for) *child.stopped_for += kPollPeriod;
+    if (child.stopped_for > options_.longest_stop) killpg(child.pid, SIGKILL);
     return std::nullopt;
   }
   child.stopped_for = WIFSTOPPED(status) ? std::optional(absl::ZeroDuration()) : std::nullopt;

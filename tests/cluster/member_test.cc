@@ -56,7 +56,7 @@ class ScriptedLink : public Link {
   absl::StatusOr<std::optional<wire::CoordinatorMessage>> Receive(bool wait) override {
     if (script.orders.empty() && wait) return absl::FailedPreconditionError("the script has ended");
     if (script.orders.empty()) return std::nullopt;
-    const wire::CoordinatorMessage order = script.orders.front();
+    wire::CoordinatorMessage order = script.orders.front();
     script.orders.pop_front();
     return order;
   }

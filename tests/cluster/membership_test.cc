@@ -59,7 +59,7 @@ class MembershipTest : public testing::Test, public Membership::Owner {
     return worker;
   }
 
-  void Form(MembershipOptions options) {
+  void Form(const MembershipOptions& options) {
     Start(options);
     for (int rank = 0; rank < options.ranks; ++rank) Join(Hello(), rank < options.local_ranks);
     Settle();
