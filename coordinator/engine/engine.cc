@@ -1,5 +1,8 @@
 #include "coordinator/engine/engine.h"
 
+#include <pthread.h>
+
+#include <algorithm>
 #include <deque>
 #include <optional>
 #include <thread>
@@ -107,6 +110,7 @@ class EngineLoop final : public GroupListener {
   }
 
   void Run() {
+    pthread_setname_np(pthread_self(), "engine");
     while (AwaitWork()) {
       // One result at a time, so that what the sinks ask for takes effect before the next.
       RunCommands();
