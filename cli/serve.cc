@@ -122,7 +122,7 @@ CLI::Option* AddModelFlags(CLI::App& app, ServerOptions& options) {
   const std::string outer_group = app.option_defaults()->get_group();
   const CLI::Range gib(0.0, 65536.0);
   app.option_defaults()->group("Model");
-  CLI::Option* model = app.add_option("--model", options.model, "A folder, a .gguf file, a hub id, or demo");
+  CLI::Option* model = app.add_option("--model", options.model, "A folder, a hub id, or demo");
   app.add_option("--revision", options.revision, "Of a hub model: a branch, a tag or a commit")
       ->capture_default_str();
   app.add_option("--tp", options.tp, "Workers that share the model")

@@ -11,7 +11,7 @@ namespace mekong::coordinator {
 
 // What is unset is chosen to suit the model and the device.
 struct ServerOptions {
-  std::string model;  // a folder, a .gguf file, a hub id or "demo"
+  std::string model;  // a folder, a hub id or "demo"
   std::string revision = "main";
   std::string served_model_name;  // empty is `model`
   std::string rope_scaling;       // JSON, over the checkpoint's
