@@ -5,6 +5,7 @@ mekong_library(worker
     group.cc
     hardware.cc
     layers.cc
+    mask_maker.cc
     model.cc
     pass_builder.cc
     residual_stream.cc

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/log/check.h"
+#include "absl/status/status_macros.h"
 
 namespace mekong::worker {
 namespace {
@@ -42,20 +43,23 @@ struct ChunkDraws {
 }  // namespace
 
 Executor::Executor(kernels::Device& device, const Group& group, Arena& arena, const Model& model,
-                   const wire::ModelShape& shape, const wire::ShardPlan& plan, const wire::Limits& limits)
+                   const RunnerOptions& options)
     : device_(device),
+      group_(group),
       model_(model),
-      rope_(shape.rope()),
-      limits_(limits),
-      first_token_(plan.ranks(group.rank).vocabulary().begin()),
-      slots_(arena, limits, plan.ranks(group.rank).vocabulary(), plan.pages_per_state()),
-      passes_(device, group, arena, slots_.tables(), shape, plan.ranks(group.rank), limits, model.widest()),
-      sampler_(device, group, arena, model.output_head(), slots_.tables(), shape, plan, limits),
-      decoding_slots_(arena.Array<int32_t>(limits.slots())),
-      last_rows_(arena.Array<int32_t>(limits.slots())),
-      repeats_(arena.Array<kernels::Repeat>(limits.slots() * kernels::kRepeatLanes)),
+      rope_(options.shape.rope()),
+      limits_(options.limits),
+      first_token_(options.shard().vocabulary().begin()),
+      slots_(arena, limits_, options.shard().vocabulary(), options.plan.pages_per_state()),
+      passes_(device, group, arena, slots_.tables(), options.shape, options.shard(), limits_, model.widest()),
+      sampler_(device, group, arena, model.output_head(), slots_.tables(), options.shape, options.plan,
+               limits_),
+      masks_(options.checkpoint, limits_.slots(), sampler_.masks()),
+      decoding_slots_(arena.Array<int32_t>(limits_.slots())),
+      last_rows_(arena.Array<int32_t>(limits_.slots())),
+      repeats_(arena.Array<kernels::Repeat>(limits_.slots() * kernels::kRepeatLanes)),
       draw_sources_(arena.Array<int32_t>(sampler_.max_rows())),
-      drawing_segments_(arena.Array<kernels::Segment>(limits.slots())) {}
+      drawing_segments_(arena.Array<kernels::Segment>(limits_.slots())) {}
 
 absl::Status Executor::ReserveScratch() {
   return device_.ReserveScratch([&] {
@@ -82,16 +86,22 @@ void Executor::Attach(const PagePool& pool, Staging& staging) {
 }
 
 void Executor::Arrange(const wire::Step& step, StepIo& io) {
+  masks_.CatchUp(&io.staging);
+  io.staging.Reset();
+  io.outputs.clear();
   for (const wire::PageCopy& copy : step.copies()) {
     CHECK_EQ(copy.from_pages_size(), copy.to_pages_size());
     for (int i = 0; i < copy.from_pages_size(); ++i) pool_->Copy(copy.from_pages(i), copy.to_pages(i));
   }
-  for (const wire::Admission& admission : step.admissions()) slots_.Admit(admission, io.staging);
+  for (const wire::Admission& admission : step.admissions()) {
+    slots_.Admit(admission, io.staging);
+    masks_.Admit(admission);
+  }
   for (const wire::PageGrant& grant : step.grants()) slots_.Grant(grant, io.staging);
 }
 
-void Executor::Decode(const wire::Step& step, StepIo& io) {
-  if (step.decode().empty()) return;
+absl::Status Executor::Decode(const wire::Step& step, StepIo& io) {
+  if (step.decode().empty()) return absl::OkStatus();
   CHECK_LE(step.drafts(), limits_.max_drafts());
   if (!std::ranges::equal(step.decode(), uploaded_slots_)) {
     uploaded_slots_.assign(step.decode().begin(), step.decode().end());
@@ -103,19 +113,51 @@ void Executor::Decode(const wire::Step& step, StepIo& io) {
                           .cutoffs = std::ranges::any_of(
                               step.decode(), [&](int slot) { return slots_[slot].params.NeedsCutoff(); })};
   if (shape.drafts > 0) RunRecorded(Stage::kDraft, shape);
-  RunRecorded(Stage::kVerify, shape);
+  ABSL_RETURN_IF_ERROR(VerifyAndMask(shape, io));
   RunRecorded(Stage::kAccept, shape);
 
   const int rows_each = 1 + shape.drafts;
   const kernels::Choice* choices = io.staging.Download(sampler_.choices(), shape.sequences * rows_each);
   const int32_t* last_rows = shape.drafts > 0 ? io.staging.Download(last_rows_, shape.sequences) : nullptr;
   for (int i = 0; i < shape.sequences; ++i) {
-    io.outputs.push_back({.slot = step.decode(i),
-                          .logprobs = slots_[step.decode(i)].params.alternatives >= 0,
-                          .drawn = choices + i * rows_each,
-                          .first_row = i * rows_each,
-                          .last_row = last_rows ? last_rows + i : nullptr});
+    AddOutput({.slot = step.decode(i),
+               .drawn = choices + i * rows_each,
+               .first_row = i * rows_each,
+               .last_row = last_rows ? last_rows + i : nullptr},
+              io);
   }
+  return absl::OkStatus();
+}
+
+// The host makes masks while the device runs the forward pass.
+absl::Status Executor::VerifyAndMask(const DecodeShape& shape, StepIo& io) {
+  const auto masked = [&](int slot) { return slots_[slot].params.masked; };
+  if (std::ranges::none_of(uploaded_slots_, masked)) {
+    RunRecorded(Stage::kVerify, shape);
+    return absl::OkStatus();
+  }
+  const int rows_each = 1 + shape.drafts;
+  const Pass pass = passes_.DecodeView(shape.sequences, rows_each);
+  const int32_t* tokens = io.staging.Download(pass.tokens, pass.batch.rows);
+  const std::unique_ptr<kernels::Fence> tokens_known = device_.Mark();
+  RunRecorded(Stage::kVerify, shape);
+  ABSL_RETURN_IF_ERROR(io.staging.status());
+  ABSL_RETURN_IF_ERROR(group_.Await(*tokens_known));
+
+  masks_.CatchUp();
+  for (int i = 0; i < shape.sequences; ++i) {
+    const int slot = uploaded_slots_[i], first_row = i * rows_each;
+    if (masked(slot))
+      masks_.Upload(slot, std::span(tokens + first_row + 1, shape.drafts), first_row, io.staging);
+  }
+  return absl::OkStatus();
+}
+
+void Executor::AddOutput(PendingOutput output, StepIo& io) {
+  const kernels::SamplingParams& params = slots_[output.slot].params;
+  output.logprobs = params.alternatives >= 0;
+  if (params.masked) masks_.Expect(output, io.staging);
+  io.outputs.push_back(output);
 }
 
 void Executor::RunRecorded(Stage stage, const DecodeShape& shape) {
@@ -153,13 +195,19 @@ void Executor::Draft(const DecodeShape& shape) {
   device_.Run(find);
   device_.Run(
       kernels::DraftFromRepeats{find, model_.mtp() ? kConvincingRepeat : 0, shape.drafts, tables.history});
+  LayOut(shape);  // here, so that the host can read the drafts before the forward pass
+}
+
+void Executor::LayOut(const DecodeShape& shape) {
+  passes_.ForDecode({.slots = decoding_slots_,
+                     .sequences = shape.sequences,
+                     .rows_each = 1 + shape.drafts,
+                     .draws = sampler_.draws()});
 }
 
 void Executor::Verify(const DecodeShape& shape) {
-  model_.Forward(passes_.ForDecode({.slots = decoding_slots_,
-                                    .sequences = shape.sequences,
-                                    .rows_each = 1 + shape.drafts,
-                                    .draws = sampler_.draws()}));
+  if (shape.drafts == 0) LayOut(shape);
+  model_.Forward(passes_.DecodeView(shape.sequences, 1 + shape.drafts));
 }
 
 void Executor::Accept(const DecodeShape& shape) {
@@ -212,6 +260,9 @@ void Executor::DrawFromChunks(const Chunks& chunks, Activations hidden, StepIo& 
   }
 
   const int count = rows.draws.size();
+  for (const kernels::Draw& draw : rows.draws) {
+    if (draw.mask_row >= 0) masks_.Upload(draw.slot, {}, draw.mask_row, io.staging);
+  }
   io.staging.Upload(sampler_.draws(), rows.draws);
   io.staging.Upload(draw_sources_, rows.sources);
   io.staging.Upload(drawing_segments_, rows.drawing);
@@ -219,16 +270,13 @@ void Executor::DrawFromChunks(const Chunks& chunks, Activations hidden, StepIo& 
   AppendDrawn(drawing_segments_, rows.drawing.size());
 
   const kernels::Choice *choices = io.staging.Download(sampler_.choices(), count), *drawn = choices;
-  const auto output = [&](int slot, bool has_token) -> PendingOutput& {
-    return io.outputs.emplace_back(PendingOutput{.slot = slot,
-                                                 .logprobs = slots_[slot].params.alternatives >= 0,
-                                                 .drawn = has_token ? drawn++ : nullptr});
-  };
   for (int i = 0; i < chunks.size(); ++i) {
-    PendingOutput& own = output(chunks[i].slot(), draws(chunks[i]));
-    own.prompt = choices + prompt_ends[i];
-    own.prompt_count = prompt_ends[i + 1] - prompt_ends[i];
-    for (const int slot : chunks[i].forks()) output(slot, true);
+    AddOutput({.slot = chunks[i].slot(),
+               .drawn = draws(chunks[i]) ? drawn++ : nullptr,
+               .prompt = choices + prompt_ends[i],
+               .prompt_count = prompt_ends[i + 1] - prompt_ends[i]},
+              io);
+    for (const int slot : chunks[i].forks()) AddOutput({.slot = slot, .drawn = drawn++}, io);
   }
 }
 

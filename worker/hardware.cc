@@ -53,7 +53,7 @@ int64_t WeightBudget(const RunnerOptions& options, const kernels::Device& device
 }
 
 absl::StatusOr<wire::PoolSize> SizePool(const RunnerOptions& options, const kernels::Device& device) {
-  const int64_t page_bytes = options.plan.ranks(options.rank).page_bytes(), free = device.FreeBytes();
+  const int64_t page_bytes = options.shard().page_bytes(), free = device.FreeBytes();
   const int64_t bytes = options.cache_bytes.value_or(DefaultCacheBytes(options, free));
   const int64_t least = (options.plan.pages_per_state() + 1) * page_bytes;
   if (bytes > free) {

@@ -22,13 +22,13 @@ class RankRunner final : public Runner {
   ~RankRunner() override { Disconnect(); }
 
   absl::Status Load() {
-    const wire::Shard& shard = options_.plan.ranks(options_.rank);
+    const wire::Shard& shard = options_.shard();
     ABSL_ASSIGN_OR_RETURN(weights_, OpenWeights(options_.checkpoint, options_.shape, shard, *device_,
                                                 WeightBudget(options_, *device_)));
     model_.emplace(*weights_, options_.shape, shard);
     ABSL_RETURN_IF_ERROR(weights_->Load());
 
-    executor_.emplace(*device_, group_, arena_, *model_, options_.shape, options_.plan, options_.limits);
+    executor_.emplace(*device_, group_, arena_, *model_, options_);
     ABSL_RETURN_IF_ERROR(arena_.status());
     ABSL_RETURN_IF_ERROR(executor_->ReserveScratch());
 
@@ -58,19 +58,17 @@ class RankRunner final : public Runner {
     device_->ForgetRecords();
     group_.communicator.reset();
     in_flight_.clear();
+    if (executor_) executor_->Abandon();
   }
 
   absl::Status Launch(const wire::Step& step) override {
     CHECK_LT(in_flight_.size(), io_.size());
     StepIo& io = io_[launched_++ % io_.size()];
-    io.staging.Reset();
-    io.outputs.clear();
-
     Flight flight{.id = step.id(), .io = &io};
     flight.started = device_->Mark();
     executor_->Arrange(step, io);
     flight.arranged = device_->Mark();
-    executor_->Decode(step, io);
+    ABSL_RETURN_IF_ERROR(executor_->Decode(step, io));
     flight.decoded = device_->Mark();
     executor_->RunChunks(kernels::Phase::kDecode, step.replay(), io);
     executor_->RunChunks(kernels::Phase::kPrefill, step.prefill(), io);

@@ -25,6 +25,7 @@ struct RunnerOptions {
   wire::ShardPlan plan;
   wire::Limits limits;
   int rank = 0;
+  const wire::Shard& shard() const { return plan.ranks(rank); }
 
   DeviceType device = DeviceType::kCpu;
   int local_rank = 0;     // among this host's workers: picks the GPU

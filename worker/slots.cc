@@ -6,6 +6,7 @@
 #include "absl/container/btree_map.h"
 #include "absl/log/check.h"
 #include "parallel/planner.h"
+#include "worker/constraints.h"
 
 namespace mekong::worker {
 namespace {
@@ -38,7 +39,8 @@ kernels::SamplingParams Params(const wire::Sampling& sampling, int biases) {
           .repetition_penalty = sampling.repetition_penalty(),
           .biases = biases,
           .alternatives = sampling.has_logprobs() ? sampling.logprobs() : -1,
-          .prompt_alternatives = sampling.has_prompt_logprobs() ? sampling.prompt_logprobs() : -1};
+          .prompt_alternatives = sampling.has_prompt_logprobs() ? sampling.prompt_logprobs() : -1,
+          .masked = Constraints::Applies(sampling.constraint())};
 }
 
 }  // namespace

@@ -31,9 +31,7 @@ void ReadOutput(const PendingOutput& pending, wire::SlotOutput& output) {
     if (Failed(choice, output)) return;
     ReadLogprob(choice, *output.add_prompt_logprobs());
   }
-  if (pending.drawn == nullptr) return;
-  const int count = pending.last_row ? *pending.last_row - pending.first_row + 1 : 1;
-  for (const Choice& choice : std::span(pending.drawn, count)) {
+  for (const Choice& choice : pending.Drawn()) {
     if (Failed(choice, output)) return;
     output.add_tokens(choice.token);
     if (pending.logprobs) ReadLogprob(choice, *output.add_logprobs());

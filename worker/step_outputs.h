@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
+#include <span>
 
 #include "kernels/choose_token.h"
 #include "proto/step.pb.h"
@@ -19,6 +19,10 @@ struct PendingOutput {
   const int32_t* last_row = nullptr;
   const kernels::Choice* prompt = nullptr;
   int prompt_count = 0;
+
+  std::span<const kernels::Choice> Drawn() const {
+    return std::span(drawn, last_row ? *last_row - first_row + 1 : drawn != nullptr);
+  }
 };
 
 void ReadOutput(const PendingOutput& pending, wire::SlotOutput& output);
