@@ -20,6 +20,7 @@ dependencies:
   - pcre2=10
   - libutf8proc=2
   - libcurl=8
+  - zstd=1
   - prometheus-cpp=1
   - cli11=2
   - indicators=2

@@ -5,7 +5,7 @@ mekong_library(checkpoint
 target_compile_options(mekong_checkpoint PRIVATE -O1)
 
 mekong_library(tokenizer_files SOURCES tokenizer_files.cc DEPS mekong_checkpoint simdjson::simdjson)
-mekong_library(grammar_vocabulary SOURCES grammar_vocabulary.cc DEPS mekong_tokenizer_files xgrammar)
+mekong_library(grammar_codec SOURCES grammar_codec.cc DEPS mekong_tokenizer_files PkgConfig::zstd xgrammar)
 
 mekong_library(locate SOURCES hub.cc hub_blobs.cc hub_client.cc locate.cc
   DEPS mekong_checkpoint CURL::libcurl OpenSSL::Crypto indicators::indicators)

@@ -16,6 +16,7 @@ find_package(simdjson CONFIG REQUIRED)
 pkg_check_modules(pcre2 REQUIRED IMPORTED_TARGET libpcre2-8)
 pkg_check_modules(ucc REQUIRED IMPORTED_TARGET ucc)
 pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
+pkg_check_modules(zstd REQUIRED IMPORTED_TARGET libzstd)
 
 # The parts of Abseil that any file may use.
 add_library(mekong_base INTERFACE)

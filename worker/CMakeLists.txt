@@ -14,8 +14,8 @@ mekong_library(worker
     staging.cc
     step_outputs.cc
     token_sampler.cc
-  DEPS mekong_kernels_cpu mekong_planner mekong_step_proto mekong_ucc mekong_weight_loader)
-mekong_library(constraints SOURCES constraints.cc DEPS mekong_grammar_vocabulary mekong_step_proto)
+  DEPS mekong_constraints mekong_kernels_cpu mekong_planner mekong_step_proto mekong_ucc mekong_weight_loader)
+mekong_library(constraints SOURCES constraints.cc DEPS mekong_grammar_codec mekong_step_proto)
 mekong_library(weight_loader SOURCES weight_loader.cc DEPS mekong_checkpoint)
 
 # The whole program but its CUDA backend, main() included.

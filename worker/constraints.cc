@@ -12,16 +12,21 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/log/check.h"
 #include "absl/status/status_macros.h"
-#include "checkpoint/grammar_vocabulary.h"
+#include "checkpoint/grammar_codec.h"
 
 namespace mekong::worker {
 namespace {
 
-constexpr size_t kGrammarCacheBytes = 64 << 20;  // as serialised
+constexpr size_t kCachedGrammars = 64;
 
 template <typename T>
 using Pending = std::shared_future<absl::StatusOr<T>>;
 using Mask = std::span<uint32_t>;
+
+struct Vocabulary {
+  xgrammar::TokenizerInfo tokens;
+  std::vector<int32_t> end_tokens;
+};
 
 void Allow(Mask mask, int32_t token) {
   if (token >= 0) mask[token / 32] |= 1u << token % 32;
@@ -34,9 +39,9 @@ void Forbid(Mask mask, int32_t token) {
 // Follows one reply through its parts: reasoning, then what the grammar, if any, describes.
 class ReplyMatcher {
  public:
-  ReplyMatcher(const wire::Constraint& constraint, xgrammar::TokenizerInfo vocabulary,
+  ReplyMatcher(const wire::Constraint& constraint, const Vocabulary& vocabulary,
                const xgrammar::CompiledGrammar* grammar)
-      : constraint_(constraint), tags_(constraint.tags()), vocabulary_(std::move(vocabulary)) {
+      : constraint_(constraint), tags_(constraint.tags()), vocabulary_(vocabulary) {
     place_.part = constraint.starts_in_reasoning() ? Part::kReasoning
                   : constraint.may_reason()        ? Part::kStart
                                                    : Part::kAnswer;
@@ -49,7 +54,7 @@ class ReplyMatcher {
       place_.part = token == tags_.think() ? Part::kReasoning : Part::kAnswer;
       if (place_.part == Part::kReasoning) return RestartGrammar();
     }
-    if (std::ranges::count(vocabulary_.GetStopTokenIds(), token) > 0) place_.part = Part::kOver;
+    if (std::ranges::count(vocabulary_.end_tokens, token) > 0) place_.part = Part::kOver;
     if (place_.part == Part::kReasoning) {
       ++place_.reasoning_tokens;
       if (token == tags_.end_think()) place_.part = Part::kAnswer;
@@ -99,7 +104,8 @@ class ReplyMatcher {
   }
 
   void AcceptInGrammar(int32_t token) {
-    const bool known = token < vocabulary_.GetVocabSize() && !vocabulary_.GetDecodedVocab()[token].empty();
+    const bool known =
+        token < vocabulary_.tokens.GetVocabSize() && !vocabulary_.tokens.GetDecodedVocab()[token].empty();
     if (known && grammar_->AcceptToken(token)) {
       ++place_.grammar_tokens;
     } else {
@@ -126,41 +132,39 @@ class ReplyMatcher {
     }
     Forbid(mask, tags_.call());
     if (!grammar_) return;
-    for (const int32_t token : vocabulary_.GetStopTokenIds()) Forbid(mask, token);
+    for (const int32_t token : vocabulary_.end_tokens) Forbid(mask, token);
   }
 
   void MaskAnswer(Mask mask) {
     if (grammar_) {
-      int64_t words = xgrammar::GetBitmaskSize(vocabulary_.GetVocabSize());
+      int64_t words = xgrammar::GetBitmaskSize(vocabulary_.tokens.GetVocabSize());
       DLTensor tensor{mask.data(), {kDLCPU, 0}, 1, xgrammar::GetBitmaskDLType(), &words};
       grammar_->FillNextTokenBitmask(&tensor);
       std::ranges::fill(mask.subspan(words), 0);
-      for (int token = vocabulary_.GetVocabSize(); token % 32 != 0; ++token) Forbid(mask, token);
+      for (int token = vocabulary_.tokens.GetVocabSize(); token % 32 != 0; ++token) Forbid(mask, token);
     }
     if (!constraint_.has_max_tool_calls() || place_.calls < constraint_.max_tool_calls()) return;
     if (constraint_.max_tool_calls() == 0) return Forbid(mask, tags_.call());
     std::ranges::fill(mask, 0);
-    for (const int32_t token : vocabulary_.GetStopTokenIds()) Allow(mask, token);
+    for (const int32_t token : vocabulary_.end_tokens) Allow(mask, token);
   }
 
   const wire::Constraint& constraint_;
   const wire::Constraint::Tags& tags_;
-  xgrammar::TokenizerInfo vocabulary_;
+  const Vocabulary& vocabulary_;
   std::optional<xgrammar::GrammarMatcher> grammar_;
   Place place_;
 };
 
-absl::StatusOr<xgrammar::TokenizerInfo> ReadVocabulary(const std::filesystem::path& checkpoint) {
+absl::StatusOr<Vocabulary> ReadVocabulary(const std::filesystem::path& checkpoint) {
   ABSL_ASSIGN_OR_RETURN(const checkpoint::TokenizerFiles files, checkpoint::ReadTokenizerFiles(checkpoint));
-  return checkpoint::MakeGrammarVocabulary(files);
+  return Vocabulary{checkpoint::MakeGrammarVocabulary(files), files.EndTokens()};
 }
 
 absl::StatusOr<xgrammar::CompiledGrammar> Unpack(const std::string& bytes,
-                                                 const Pending<xgrammar::TokenizerInfo>& vocabulary) {
+                                                 const Pending<Vocabulary>& vocabulary) {
   ABSL_RETURN_IF_ERROR(vocabulary.get().status());
-  auto grammar = xgrammar::CompiledGrammar::DeserializeJSON(bytes, *vocabulary.get());
-  if (grammar.index() != 0) return absl::InternalError("the grammar was compiled for another vocabulary");
-  return std::get<0>(std::move(grammar));
+  return checkpoint::UnpackGrammar(bytes, vocabulary.get()->tokens);
 }
 
 }  // namespace
@@ -179,19 +183,15 @@ class Constraints::State {
 
   Pending<xgrammar::CompiledGrammar> Grammar(const std::string& bytes) {
     if (const auto found = grammars_.find(bytes); found != grammars_.end()) return found->second;
-    if ((cached_bytes_ += bytes.size()) > kGrammarCacheBytes) {
-      grammars_.clear();
-      cached_bytes_ = bytes.size();
-    }
+    if (grammars_.size() == kCachedGrammars) grammars_.erase(grammars_.begin());  // any will do
     return grammars_[bytes] = std::async(std::launch::async, Unpack, bytes, vocabulary);
   }
 
   std::vector<Slot> slots;
-  const Pending<xgrammar::TokenizerInfo> vocabulary;
+  const Pending<Vocabulary> vocabulary;
 
  private:
   absl::flat_hash_map<std::string, Pending<xgrammar::CompiledGrammar>> grammars_;
-  size_t cached_bytes_ = 0;
 };
 
 Constraints::Constraints(std::filesystem::path checkpoint, int slots)
@@ -218,11 +218,11 @@ absl::Status Constraints::Fill(int slot, std::span<const int32_t> drafts, uint32
   State::Slot& held = state_->slots[slot];
   if (!held.matcher) {
     std::fill_n(rows, (1 + drafts.size()) * row_words, ~0u);
-    ABSL_ASSIGN_OR_RETURN(xgrammar::TokenizerInfo vocabulary, state_->vocabulary.get());
-    CHECK_GE(row_words * 32, vocabulary.GetVocabSize());
+    ABSL_RETURN_IF_ERROR(state_->vocabulary.get().status());
+    const Vocabulary& vocabulary = *state_->vocabulary.get();
+    CHECK_GE(row_words * 32, vocabulary.tokens.GetVocabSize());
     if (held.grammar.valid() && !held.grammar.get().ok()) return held.grammar.get().status();
-    held.matcher.emplace(held.constraint, std::move(vocabulary),
-                         held.grammar.valid() ? &*held.grammar.get() : nullptr);
+    held.matcher.emplace(held.constraint, vocabulary, held.grammar.valid() ? &*held.grammar.get() : nullptr);
   }
   for (const int32_t token : held.unmatched) held.matcher->Accept(token);
   held.unmatched.clear();

@@ -10,7 +10,7 @@ set(grammar_sources grammar/number_grammar.cc grammar/regex.cc grammar/reply_gra
                     grammar/schema_grammar.cc grammar/string_grammar.cc)
 mekong_library(constraint_compiler
   SOURCES constraint_compiler.cc grammar/bounded_process.cc ${grammar_sources}
-  DEPS mekong_grammar_vocabulary mekong_step_proto mekong_text)
+  DEPS mekong_grammar_codec mekong_step_proto mekong_text)
 target_compile_options(mekong_constraint_compiler PRIVATE -O1)
 target_include_directories(mekong_constraint_compiler SYSTEM PRIVATE ${XGRAMMAR_SOURCE_DIR})
 

@@ -11,9 +11,8 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "checkpoint/grammar_vocabulary.h"
+#include "checkpoint/grammar_codec.h"
 #include "coordinator/text/grammar/bounded_process.h"
-#include "coordinator/text/grammar/refusal.h"
 #include "coordinator/text/grammar/reply_grammar.h"
 #include "coordinator/text/tool_schema.h"
 #include "coordinator/text/utf8.h"
@@ -27,7 +26,6 @@ using ToolChoice = ReplyDemands::ToolChoice;
 constexpr grammar::Bounds kCompileBounds = {.cpu_seconds = 4, .memory_bytes = 512 << 20};
 constexpr int kMaxCompilesAtOnce = 2;
 constexpr auto kMaxWaitForTurn = std::chrono::seconds(10);
-constexpr size_t kMaxGrammarBytes = 16 << 20;
 constexpr size_t kCacheBytes = 64 << 20;
 
 // Equal for requests that have the same grammar.
@@ -113,10 +111,7 @@ class ConstraintCompiler::Cache {
       return absl::ResourceExhaustedError("too many new grammars at once");
     Result result = grammar::RunBounded(kCompileBounds, [&] {
       xgrammar::GrammarCompiler compiler(*vocabulary_, /*max_threads=*/1);
-      std::string bytes = compiler.CompileGrammar(grammar::ReplyGrammar(demands, format)).SerializeJSON();
-      if (bytes.size() > kMaxGrammarBytes)
-        grammar::Refuse("too complex: it compiles to over ", kMaxGrammarBytes >> 20, " MiB");
-      return bytes;
+      return checkpoint::PackGrammar(compiler.CompileGrammar(grammar::ReplyGrammar(demands, format)));
     });
     turns_.release();
     if (result.ok()) return result;

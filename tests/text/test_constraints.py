@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import enum
+import itertools
 import json
 import random
 import re
@@ -141,6 +142,10 @@ def babble(tool, count, limit=1500, **request):
     assert finished >= count // 4
 
 
+def spelled(value):
+    return json.dumps(value.model_dump(mode="json"), ensure_ascii=False)
+
+
 def validate(value, schema):
     jsonschema.validate(value, schema, format_checker=jsonschema.FormatChecker(["date", "uuid", "email"]))
 
@@ -191,9 +196,8 @@ RECORD = Record(
 @pytest.mark.parametrize("value", [PERSON, RECORD])
 def test_real_values_are_allowed(tool, value):
     tool.ask("constrain", schema=value.model_json_schema())
-    assert tool.allows(value.model_dump_json())
-    assert tool.allows(json.dumps(value.model_dump(mode="json")).replace("Carpe diem, \\u6bcf\\u5929", "Carpe diem"))
-    assert not tool.allows(value.model_dump_json()[:-1])
+    assert tool.allows(spelled(value))
+    assert not tool.allows(spelled(value)[:-1])
 
 
 @pytest.mark.parametrize("syntax", ["xml", "json"])
@@ -258,6 +262,23 @@ def test_regex(tool, pattern):
         assert re.fullmatch(pattern.replace(r"[^\S\n]", r"(?u:[^\S\n])"), reply.content, re.ASCII)
 
 
+def random_regex(draw, depth=0):
+    def piece():
+        group = depth < 2 and draw.random() < 0.4
+        atom = f"({random_regex(draw, depth + 1)})" if group else draw.choice(["a", "b", "[ab]"])
+        return atom + draw.choice(["", "", "", "?", "*", "+", "{2}", "{0,2}", "{2,}"])
+
+    return "|".join("".join(piece() for _ in range(draw.randint(1, 3))) for _ in range(draw.randint(1, 2)))
+
+
+def test_random_regexes_take_what_python_takes(tool):
+    draw = random.Random(0)
+    texts = ["".join(letters) for length in range(5) for letters in itertools.product("ab", repeat=length)]
+    for pattern in (random_regex(draw) for _ in range(60)):
+        tool.ask("constrain", regex=pattern)
+        assert [text for text in texts if tool.allows(text)] == [text for text in texts if re.fullmatch(pattern, text)]
+
+
 def test_choice(tool):
     options = ["yes", "yes, but", 'a "b"\\\n', "是", "<think>"]
     assert {reply.content for reply in babble(tool, 60, choice=options)} == set(options)
@@ -281,7 +302,7 @@ def test_reasoning_is_free_until_its_budget_is_spent(tool):
 @pytest.mark.parametrize(("reasoning", "opening"), [("open", "Hm</think>\n\n"), ("optional", "<think></think>\n\n")])
 def test_masks_depend_on_the_reply_alone(tool, reasoning, opening):
     tool.ask("constrain", schema=SCHEMAS["person"], reasoning=reasoning, budget=30)
-    ids = tool.encode(opening + PERSON.model_dump_json() + "<|im_end|>and on")
+    ids = tool.encode(opening + spelled(PERSON) + "<|im_end|>and on")
     plain = [rows[0] for rows in tool.masks(ids)["rows"]]
     assert len(set(plain)) > 20
 
@@ -337,4 +358,4 @@ def test_with_qwens_vocabulary(tool, value):
     schema = value.model_json_schema()
     for reply in babble(tool, 4, limit=3000, schema=schema):
         validate(json.loads(reply.content), schema)
-    assert tool.allows(value.model_dump_json())
+    assert tool.allows(spelled(value))

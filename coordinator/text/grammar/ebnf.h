@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "coordinator/text/grammar/regex.h"
@@ -25,7 +26,6 @@ inline std::string Seq(const auto& first, const auto&... rest) {
   return absl::StrCat(first, absl::StrCat(" ", rest)...);
 }
 
-// The same in a grammar as in a regular expression.
 inline std::string Quantifier(Counts counts) {
   if (counts == Counts{1, 1}) return "";
   if (counts == Counts{}) return "*";
@@ -43,18 +43,19 @@ class Rules {
   std::string AnyOf(const std::vector<std::string>& alternatives) {
     return alternatives.size() == 1 ? alternatives[0] : Add(absl::StrJoin(alternatives, " | "));
   }
-  std::string Regex(std::string_view pattern) { return Add(absl::StrCat("Regex(", Literal(pattern), ")")); }
 
   // For a rule that refers to itself.
   std::string Reserve() { return absl::StrCat("r", count_++); }
+  // Only the first time that a name is defined counts.
   void Define(std::string_view name, std::string_view body) {
-    absl::StrAppend(&text_, name, " ::= ", body, "\n");
+    if (defined_.emplace(name).second) absl::StrAppend(&text_, name, " ::= ", body, "\n");
   }
 
   const std::string& text() const { return text_; }
 
  private:
   absl::flat_hash_map<std::string, std::string> names_;
+  absl::flat_hash_set<std::string> defined_;
   int count_ = 0;
   std::string text_;
 };

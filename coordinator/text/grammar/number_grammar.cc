@@ -83,7 +83,7 @@ std::string Multiples(long double given, int64_t low, int64_t high, Rules& rules
 std::string IntegerGrammar(const Json& schema, Rules& rules) {
   const Bound lower = Lower(schema), upper = Upper(schema);
   const std::optional<long double> divisor = NumberOf(schema, "multipleOf");
-  if (!lower.value && !upper.value && !divisor) return rules.Regex(kInteger);
+  if (!lower.value && !upper.value && !divisor) return RegexGrammar(kInteger, rules);
   long double low = -kLargest, high = kLargest;
   if (lower.value)
     low = std::max(low, lower.exclusive ? std::floor(*lower.value) + 1 : std::ceil(*lower.value));
@@ -97,7 +97,7 @@ std::string IntegerGrammar(const Json& schema, Rules& rules) {
 std::string NumberGrammar(const Json& schema, Rules& rules) {
   if (schema.contains("multipleOf")) return IntegerGrammar(schema, rules);
   const Bound lower = Lower(schema), upper = Upper(schema);
-  if (!lower.value && !upper.value) return rules.Regex(kNumber);
+  if (!lower.value && !upper.value) return RegexGrammar(kNumber, rules);
   const std::string regex =
       xgrammar::GenerateFloatRangeRegex(lower.value, upper.value, lower.exclusive, upper.exclusive);
   if (regex == "^()$") Refuse("no number of up to 6 decimals lies between `minimum` and `maximum`");

@@ -146,17 +146,13 @@ class RegexParser {
     CharacterSet set;
     while (!Take("]")) {
       const CharacterSet first = ParseMember();
-      const bool is_range = IsSingle(first) && !rest_.starts_with("-]") && Take("-");
+      const bool is_range = first.size() == 1 && !rest_.starts_with("-]") && Take("-");
       const CharacterSet last = is_range ? ParseMember() : first;
-      if (is_range && (!IsSingle(last) || last.ranges() < first.ranges()))
+      if (is_range && (last.size() != 1 || last.ranges() < first.ranges()))
         Refuse("a range of characters is not valid");
       set = set | (is_range ? Between(first.ranges()[0].first, last.ranges()[0].first) : first);
     }
     return negated ? ~set : set;
-  }
-
-  static bool IsSingle(const CharacterSet& set) {
-    return set.ranges().size() == 1 && set.ranges()[0].first == set.ranges()[0].second;
   }
 
   CharacterSet ParseMember() {
@@ -249,6 +245,12 @@ CharacterSet CharacterSet::operator~() const {
     gaps.emplace_back(high + 1, kLastCodePoint);
   }
   return CharacterSet(gaps);
+}
+
+int CharacterSet::size() const {
+  int size = 0;
+  for (const auto& [low, high] : ranges_) size += high - low + 1;
+  return size;
 }
 
 Sequence ParseRegex(std::string_view pattern, Match match) {

@@ -23,6 +23,7 @@ class CharacterSet {
   CharacterSet operator&(const CharacterSet& other) const { return *this - ~other; }
 
   bool empty() const { return ranges_.empty(); }
+  int size() const;
   const std::vector<Range>& ranges() const { return ranges_; }
 
  private:

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "checkpoint/grammar_vocabulary.h"
+#include "checkpoint/grammar_codec.h"
 #include "coordinator/text/grammar/refusal.h"
 #include "coordinator/text/grammar/scalar_grammar.h"
 #include "coordinator/text/grammar/schema_algebra.h"
@@ -31,34 +31,34 @@ std::string ForField(std::string_view field, const auto& write) {
   }
 }
 
+std::string Ended(const std::string& expression) { return Seq(expression, Literal(checkpoint::kEndByte)); }
+
 struct ContentWriter {
-  std::string operator()(std::monostate) const { return FreeText("", rules); }
+  std::string operator()(std::monostate) const { return Ended(FreeText("", rules)); }
 
   std::string operator()(const ReplyDemands::JsonObject&) const {
-    return JsonGrammar({{"type", "object"}}, rules);
+    return Ended(JsonGrammar({{"type", "object"}}, rules));
   }
 
   std::string operator()(const ReplyDemands::JsonSchema& schema) const {
     return ForField("json_schema", [&] {
       const absl::StatusOr<Json> parsed = ParseJson(schema.text);
       if (!parsed.ok()) Refuse(parsed.status().message());
-      return JsonGrammar(*parsed, rules);
+      return Ended(JsonGrammar(*parsed, rules));
     });
   }
 
   std::string operator()(const ReplyDemands::Regex& regex) const {
-    return ForField("regex", [&] { return RegexGrammar(regex.pattern, rules); });
+    return ForField("regex", [&] { return RegexGrammar(regex.pattern, rules, checkpoint::kEndByte); });
   }
 
   std::string operator()(const ReplyDemands::Choice& choice) const {
     if (choice.options.empty()) Refuse("choice: there are no options");
     std::vector<std::string> options;
     for (const std::string& option : choice.options) {
-      if (option.find(checkpoint::kCallByte) != option.npos ||
-          option.find(checkpoint::kEndCallByte) != option.npos) {
+      if (option.find_first_of(checkpoint::kTokenBytes) != option.npos)
         Refuse("choice: an option holds a control character");
-      }
-      options.push_back(Literal(option));
+      options.push_back(Ended(Literal(option)));
     }
     return rules.AnyOf(options);
   }
@@ -90,8 +90,8 @@ std::string Calls(const ReplyDemands& demands, const ReplyFormat& format, Rules&
         ForField("tools: " + name, [&] { return OneFunction(name, parameters, format.call_syntax, rules); }));
   }
   const std::string call =
-      rules.Add(Seq(Literal(std::string{checkpoint::kCallByte, '\n'}), rules.AnyOf(functions),
-                    Literal(std::string{'\n', checkpoint::kEndCallByte})));
+      rules.Add(Seq(Literal(checkpoint::kCallByte), Literal("\n"), rules.AnyOf(functions), Literal("\n"),
+                    Literal(checkpoint::kEndCallByte)));
   const bool several = demands.parallel_tool_calls && demands.tool_choice != ToolChoice::kNamed;
   return several ? Seq(call, rules.Add(Seq(Literal("\n"), call)) + "*") : call;
 }
@@ -106,15 +106,12 @@ bool NeedsGrammar(const ReplyDemands& demands, const ReplyFormat& format) {
 std::string ReplyGrammar(const ReplyDemands& demands, const ReplyFormat& format) {
   Rules rules;
   std::vector<std::string> replies;
-  if (!ForcesCall(demands)) replies.push_back(std::visit(ContentWriter{rules}, demands.content));
-  if (format.tools) {
-    const bool text_may_lead = !ForcesCall(demands) && demands.content.index() == 0;
-    const std::string calls = Calls(demands, format, rules);
-    if (text_may_lead) {
-      replies[0] = Seq(replies[0], rules.AnyOf({calls, std::string(kEmpty)}));
-    } else {
-      replies.push_back(calls);
-    }
+  if (!ForcesCall(demands) && demands.content.index() == 0) {
+    replies = {
+        Ended(Seq(FreeText("", rules), rules.AnyOf({Calls(demands, format, rules), std::string(kEmpty)})))};
+  } else {
+    if (!ForcesCall(demands)) replies.push_back(std::visit(ContentWriter{rules}, demands.content));
+    if (format.tools) replies.push_back(Ended(Calls(demands, format, rules)));
   }
   rules.Define("root", Seq(Literal("\n\n"), rules.AnyOf(replies)));
   return rules.text();

@@ -9,7 +9,7 @@ namespace mekong::coordinator::grammar {
 // Whether it takes a grammar to meet the demands.
 bool NeedsGrammar(const ReplyDemands& demands, const ReplyFormat& format);
 
-// Of all that follows the reasoning, the blank line after it included. It throws as Refuse does.
+// Of all that follows the reasoning, from the blank line to the end token. It throws as Refuse does.
 std::string ReplyGrammar(const ReplyDemands& demands, const ReplyFormat& format);
 
 }  // namespace mekong::coordinator::grammar

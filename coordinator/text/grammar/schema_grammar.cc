@@ -13,7 +13,7 @@ namespace mekong::coordinator::grammar {
 namespace {
 
 constexpr int kMaxSchemaDepth = 256;  // through references too
-constexpr std::string_view kComma = R"((", " | ","))", kColon = R"((": " | ":"))";
+constexpr std::string_view kComma = R"(", ")", kColon = R"(": ")";
 
 enum class Form {
   kJson,
@@ -255,7 +255,7 @@ class SchemaWriter {
     if (form == Form::kJson) return Repeated(WriteMember(Write(keys, form), values, form), kComma, counts);
     if (keys.size() > 1)
       Refuse("`propertyNames` and `patternProperties` cannot be enforced on a tool's parameters");
-    return Repeated(WriteMember(rules_.Regex("[A-Za-z0-9_.-]+"), values, form), "", counts);
+    return Repeated(WriteMember(RegexGrammar("[A-Za-z0-9_.-]+", rules_), values, form), "", counts);
   }
 
   const Json& root_;

@@ -1,5 +1,5 @@
 // Expressions whose every text is valid under a JSON schema. They leave out some valid texts: properties come
-// in the schema's order, and the JSON is on one line.
+// in the schema's order, and the JSON is on one line, with a space after each comma and colon.
 //
 // xgrammar's own converter is not used, because it passes over what it cannot enforce.
 #pragma once

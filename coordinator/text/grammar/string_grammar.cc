@@ -1,8 +1,9 @@
 #include <nlohmann/json.hpp>
+#include <ranges>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
-#include "checkpoint/grammar_vocabulary.h"
+#include "checkpoint/grammar_codec.h"
 #include "coordinator/text/grammar/refusal.h"
 #include "coordinator/text/grammar/scalar_grammar.h"
 #include "coordinator/text/grammar/schema_algebra.h"
@@ -60,97 +61,143 @@ std::optional<Sequence> ShapeOf(const Json& schema) {
   return format.empty() ? std::nullopt : std::optional(ParseRegex(format, Match::kWhole));
 }
 
-const CharacterSet& TagBytes() {
-  static const CharacterSet kSet =
-      CharacterSet::Of(std::string{checkpoint::kCallByte, checkpoint::kEndCallByte});
-  return kSet;
-}
-
-// The characters that cannot stand for themselves in a string.
+// The characters that cannot stand for themselves. Only a pattern that asks for < gets one in a parameter,
+// lest the value spell its own end.
 CharacterSet Reserved(Spelling spelling) {
-  return spelling == Spelling::kJson ? CharacterSet({{0, 0x1F}}) | CharacterSet::Of("\"\\")
-                                     : TagBytes() | CharacterSet::Of("<");
+  if (spelling == Spelling::kJson) return CharacterSet({{0, 0x1F}}) | CharacterSet::Of("\"\\");
+  return CharacterSet::Of(checkpoint::kTokenBytes) |
+         CharacterSet::Of(spelling == Spelling::kParameter ? "<" : "");
 }
 
-std::string ClassOf(const CharacterSet& set) {
-  const auto spell = [](int32_t c) {
-    if (c < 0x80 && !absl::ascii_isalnum(c)) return absl::StrFormat("\\u%04x", c);
-    std::string character;
-    AppendCodePoint(c, character);
-    return character;
-  };
-  if (set.empty()) Refuse("a class of characters in the pattern is empty");
-  std::string text = "[";
-  for (const auto& [low, high] : set.ranges())
-    absl::StrAppend(&text, spell(low), low == high ? "" : "-" + spell(high));
-  return text + "]";
-}
+std::string_view Opener(Spelling spelling) { return spelling == Spelling::kJson ? "\"" : ""; }
 
-// A regular expression for one character of a set, as it is spelled.
-using Speller = std::string (*)(const CharacterSet&);
+std::string_view Closer(Spelling spelling) { return spelling == Spelling::kJson ? "\"" : kParameterEnd; }
 
-std::string SpellBare(const CharacterSet& set) { return ClassOf(set - TagBytes()); }
-
-// Only a pattern that asks for < gets one, lest the value spell its own end.
-std::string SpellInParameter(const CharacterSet& set) {
-  const CharacterSet safe = set - Reserved(Spelling::kParameter);
-  return safe.empty() ? SpellBare(set) : ClassOf(safe);
-}
-
-std::string SpellInJson(const CharacterSet& set) {
-  constexpr std::string_view kEscaped = "\"\\\b\f\n\r\t", kLetters = "\"\\bfnrt";
-  std::string letters;
-  for (size_t i = 0; i < kEscaped.size(); ++i) {
-    if (!(set & CharacterSet::Of(kEscaped.substr(i, 1))).empty()) letters += kLetters[i];
-  }
-  const CharacterSet plain = set - Reserved(Spelling::kJson);
-  if (letters.empty()) return ClassOf(plain);
-  return absl::StrCat("(", plain.empty() ? "" : ClassOf(plain) + "|", R"(\\)",
-                      ClassOf(CharacterSet::Of(letters)), ")");
-}
-
-std::string WriteRegex(const Sequence& sequence, Speller spell) {
+std::string Ranges(const CharacterSet& set) {
   std::string text;
-  for (const Piece& piece : sequence) {
-    std::vector<std::string> alternatives;
-    for (const Sequence& alternative : piece.alternatives)
-      alternatives.push_back(WriteRegex(alternative, spell));
-    absl::StrAppend(&text,
-                    piece.is_group() ? "(" + absl::StrJoin(alternatives, "|") + ")" : spell(piece.characters),
-                    Quantifier(piece.repeats));
+  const auto append = [&](int32_t c) {
+    c < 0x80 ? void(absl::StrAppendFormat(&text, "\\u%04x", c)) : AppendCodePoint(c, text);
+  };
+  for (const auto& [low, high] : set.ranges()) {
+    append(low);
+    text += '-';
+    append(high);
   }
   return text;
 }
 
-std::string Closer(Spelling spelling) { return Literal(spelling == Spelling::kJson ? "\"" : kParameterEnd); }
+std::string ClassOf(const CharacterSet& set) {
+  if (set.empty()) Refuse("a class of characters in the pattern is empty");
+  return "[" + Ranges(set) + "]";
+}
 
-// xgrammar counts a long run of characters quickly only if they are of one class, and the byte after them is
-// not. So a counted run that ends a string goes without the characters that need escaping.
-std::string ShapedString(Sequence shape, Spelling spelling, Rules& rules) {
-  std::string run;
-  if (!shape.empty() && !shape.back().is_group()) {
-    const auto [min, max] = shape.back().repeats;
-    const CharacterSet plain = shape.back().characters - Reserved(spelling) - CharacterSet::Of("\n");
-    if ((max < kUnbounded ? max : min) > kMaxSpelledLength && !plain.empty()) {
-      run = ClassOf(plain) + Quantifier(shape.back().repeats);
-      shape.pop_back();
+// xgrammar counts, rather than unrolls, a run of a negated class that a literal byte outside the class
+// follows.
+std::string CountedRun(const CharacterSet& set, Counts repeats, std::string_view literal) {
+  return Seq(absl::StrCat("[^", Ranges(~set), R"(\ud800-\udfff])", Quantifier(repeats)), Literal(literal));
+}
+
+// Each place in an unrolled run costs a pass over the tokens that its class lets in.
+bool IsWorthCounting(const Piece& piece) {
+  constexpr int kLargeClass = 24, kLongRun = 128;
+  const int64_t count = piece.repeats.max < kUnbounded ? piece.repeats.max : piece.repeats.min;
+  return !piece.is_group() && count > (piece.characters.size() >= kLargeClass ? kMaxSpelledLength : kLongRun);
+}
+
+// Writes a regular expression as rules that each end with what comes next, so that xgrammar can decide nearly
+// every token ahead of time. Its own Regex() builds wrong automata: -?(0|[1-9][0-9]{0,18})(\.[0-9]{1,20})?
+// takes 011.
+class RegexWriter {
+ public:
+  // What follows: fixed text, then an expression.
+  struct Next {
+    std::string Expression() const { return Seq(Literal(literal), rest); }
+
+    std::string literal, rest;
+  };
+
+  RegexWriter(Spelling spelling, Rules& rules) : spelling_(spelling), rules_(rules) {}
+
+  std::string Write(const Sequence& sequence, Next next) {
+    for (const Piece& piece : std::views::reverse(sequence)) {
+      const CharacterSet plain = piece.characters - Reserved(spelling_);
+      const bool is_ended = !next.literal.empty() && absl::ascii_isascii(next.literal[0]) &&
+                            (plain & CharacterSet::Of(next.literal.substr(0, 1))).empty();
+      if (piece.characters.size() == 1 && !plain.empty() && piece.repeats == Counts{1, 1}) {
+        std::string character;
+        AppendCodePoint(plain.ranges()[0].first, character);
+        next.literal.insert(0, character);
+      } else if (IsWorthCounting(piece) && is_ended && !plain.empty()) {
+        next = {.rest = rules_.Add(Seq(CountedRun(plain, piece.repeats, next.literal), next.rest))};
+      } else {
+        next = {.rest = Unroll(piece, next)};
+      }
     }
+    return next.Expression();
   }
-  const std::string head = WriteRegex(shape, spelling == Spelling::kJson ? SpellInJson : SpellInParameter);
-  if (spelling == Spelling::kJson && run.empty()) return rules.Regex(absl::StrCat("\"", head, "\""));
-  const std::string opener = spelling == Spelling::kJson ? Literal("\"") : "";
-  return rules.Add(Seq(opener, head.empty() ? "" : rules.Regex(head), run, Closer(spelling)));
+
+ private:
+  std::string Unroll(const Piece& piece, const Next& next) {
+    const auto [min, max] = piece.repeats;
+    Next rest = next;
+    if (max == kUnbounded) {
+      rest = {.rest = rules_.Reserve()};
+      rules_.Define(rest.rest, Seq(Once(piece, rest), "|", next.Expression()));
+    }
+    for (int64_t i = min; i < max && max < kUnbounded; ++i) {
+      rest = {.rest = rules_.Add(Seq(Once(piece, rest), "|", next.Expression()))};
+    }
+    for (int64_t i = 0; i < min; ++i) rest = {.rest = rules_.Add(Once(piece, rest))};
+    return rest.Expression();
+  }
+
+  std::string Once(const Piece& piece, const Next& next) {
+    std::vector<std::string> ways;
+    if (piece.is_group()) {
+      for (const Sequence& alternative : piece.alternatives) ways.push_back(Write(alternative, next));
+    } else {
+      for (const std::string& character : Spell(piece.characters))
+        ways.push_back(Seq(character, next.Expression()));
+    }
+    return absl::StrJoin(ways, " | ");
+  }
+
+  // The ways to write one character of a set.
+  std::vector<std::string> Spell(const CharacterSet& set) const {
+    constexpr std::string_view kEscaped = "\"\\\b\f\n\r\t", kLetters = "\"\\bfnrt";
+    std::string letters;
+    for (size_t i = 0; i < kEscaped.size() && spelling_ == Spelling::kJson; ++i) {
+      if (!(set & CharacterSet::Of(kEscaped.substr(i, 1))).empty()) letters += kLetters[i];
+    }
+    std::vector<std::string> ways;
+    if (!letters.empty()) ways.push_back(Seq(Literal("\\"), ClassOf(CharacterSet::Of(letters))));
+    if (const CharacterSet plain = set - Reserved(spelling_); !plain.empty()) ways.push_back(ClassOf(plain));
+    if (ways.empty()) ways.push_back(ClassOf(set & CharacterSet::Of("<")));
+    return ways;
+  }
+
+  Spelling spelling_;
+  Rules& rules_;
+};
+
+std::string ShapedString(Sequence shape, Spelling spelling, Rules& rules) {
+  if (spelling == Spelling::kParameter && !shape.empty() && IsWorthCounting(shape.back())) {
+    shape.back().characters = shape.back().characters - CharacterSet::Of("\n");
+  }
+  return Seq(Literal(Opener(spelling)),
+             RegexWriter(spelling, rules).Write(shape, {std::string(Closer(spelling))}));
 }
 
 // The rest of a string, with its end.
 std::string FreeString(Spelling spelling, Rules& rules) {
-  if (spelling == Spelling::kParameter) return Seq(FreeText("</parameter>", rules), Closer(spelling));
-  // \u may not name half of a surrogate pair. The assertion spares the matcher the tokens that run on past
-  // the quote.
-  const std::string rest =
-      absl::StrCat("(", ClassOf(~Reserved(spelling)),
-                   R"(|\\(["\\/bfnrt]|u([0-9a-cefA-CEF][0-9a-fA-F]|[dD][0-7])[0-9a-fA-F]{2}))*")");
-  return rules.Add(absl::StrCat("Regex(", Literal(rest), R"() (=[,:}\]\n]))"));
+  if (spelling == Spelling::kParameter) return Seq(FreeText("</parameter>", rules), Literal(kParameterEnd));
+  // \u may not name half of a surrogate pair. The assertion rules out most tokens that run past the quote.
+  constexpr std::string_view kHex = "[0-9a-fA-F]";
+  const std::string escape = rules.AnyOf({R"(["\\/bfnrt])", Seq(R"("u" [0-9a-cefA-CEF])", kHex, kHex, kHex),
+                                          Seq(R"("u" [dD] [0-7])", kHex, kHex)});
+  rules.Define("text", Seq(Literal("\""), "|", ClassOf(~Reserved(spelling)), R"(text | "\\")", escape,
+                           R"(text (=[,:}\]\n]))"));
+  return "text";
 }
 
 }  // namespace
@@ -162,28 +209,29 @@ std::string StringGrammar(const Json& schema, Spelling spelling, Rules& rules) {
       Refuse("`minLength` and `maxLength` cannot be enforced together with this pattern or format");
     return ShapedString(*shape, spelling, rules);
   }
-  const std::string plain = ClassOf(~Reserved(spelling));
   if (length.max == kUnbounded && length.min <= kMaxSpelledLength) {
-    std::string start = spelling == Spelling::kJson ? Literal("\"") : "";
-    for (int i = 0; i < length.min; ++i) start = Seq(start, plain);
+    std::string start = Literal(Opener(spelling));
+    for (int i = 0; i < length.min; ++i) start = Seq(start, ClassOf(~Reserved(spelling)));
     return Seq(start, FreeString(spelling, rules));
   }
   if (spelling == Spelling::kParameter && length.min < length.max) {
     // To allow several lines, the line break before the end tag is counted with the value, and is optional.
-    return rules.Add(Seq(plain + Quantifier({length.min + 1, length.max}), Literal(kParameterEnd.substr(1))));
+    return rules.Add(CountedRun(~Reserved(spelling), {length.min + 1, length.max}, kParameterEnd.substr(1)));
   }
   return ShapedString({{.characters = ~CharacterSet(), .repeats = length}}, spelling, rules);
 }
 
-std::string RegexGrammar(std::string_view pattern, Rules& rules) {
-  const std::string regex = WriteRegex(ParseRegex(pattern, Match::kWhole), SpellBare);
-  return regex.empty() ? std::string(kEmpty) : rules.Regex(regex);
+std::string RegexGrammar(std::string_view pattern, Rules& rules, std::string_view end) {
+  return rules.Add(
+      RegexWriter(Spelling::kBare, rules).Write(ParseRegex(pattern, Match::kWhole), {std::string(end)}));
 }
 
 std::string FreeText(std::string_view excluded, Rules& rules) {
-  return rules.Add(absl::StrCat(
-      "TagDispatch(loop_after_dispatch=false, excludes=(", Literal({&checkpoint::kCallByte, 1}), ", ",
-      Literal({&checkpoint::kEndCallByte, 1}), excluded.empty() ? "" : ", " + Literal(excluded), "))"));
+  std::vector<std::string> excludes;
+  for (const char& byte : checkpoint::kTokenBytes) excludes.push_back(Literal({&byte, 1}));
+  if (!excluded.empty()) excludes.push_back(Literal(excluded));
+  return rules.Add(
+      absl::StrCat("TagDispatch(loop_after_dispatch=false, excludes=(", absl::StrJoin(excludes, ", "), "))"));
 }
 
 }  // namespace mekong::coordinator::grammar
