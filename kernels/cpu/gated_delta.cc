@@ -26,6 +26,7 @@ constexpr int kStripWidth = kStripVectors * kLanes;
 // The matrix form's products with the state cost the same for any chunk, and the rest grows with the chunk.
 constexpr int kChunk = 16;
 constexpr int kTileRows = 4;
+constexpr int kPieces = kSize * sizeof(Bf16) / 64;  // cache lines of one head's q, k, v, z or output
 static_assert(kPageTokens % kChunk == 0 && kChunk % kTileRows == 0);
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name.
@@ -94,14 +95,14 @@ class Head {
   }
 
   // Rows lie too far apart for the processor to foresee.
-  void Prefetch(int position) const {
+  void Prefetch(int position, int piece) const {
     if (position >= segment_.position + segment_.rows) return;
-    const Bf16* row = op_.in[Row(position)];
+    const Bf16* row = op_.in[Row(position)] + piece * kSize / kPieces;
     for (const int column : {columns_[0], columns_[1], columns_[2], channels_ + head_ * kSize}) {
-      for (int d = 0; d < kSize; d += 32) __builtin_prefetch(row + column + d, 0, 2);
+      __builtin_prefetch(row + column);
     }
-    __builtin_prefetch(row + b_column_, 0, 2);
-    for (int d = 0; d < kSize; d += 32) __builtin_prefetch(op_.out[Row(position)] + head_ * kSize + d, 1, 2);
+    if (piece == 0) __builtin_prefetch(row + b_column_);
+    __builtin_prefetch(op_.out[Row(position)] + head_ * kSize + piece * kSize / kPieces);
   }
 
   // Copies the rows that a state before `position` needs, up to `end`, into its ring.
@@ -198,7 +199,7 @@ void Recur(Tokens& tokens, int column, int kept, float* strip, float* spare) {
       const Floats k = Splat(tokens.k[t][key]), q = Splat(tokens.q[t][key]), next = Splat(next_key[key]);
       FOR_VECTORS(i) {
         const int index = key * kStripWidth + i * kLanes;
-        // Of the next strip, or of the next head's first.
+        // The next strip, or the next head's first, into the second-level cache.
         if (i * kLanes % 16 == 0) __builtin_prefetch(strip + kSize * kStripWidth + index, 0, 2);
         const Floats value = hn::MulAdd(k, delta[i], decay * Get(from + index));
         Put(value, to + index);
@@ -261,7 +262,7 @@ class alignas(64) Chunker {
       PackAcrossRows(strips_[strip], kKeyWords, state_words_[strip]);
   }
 
-  // `meanwhile` is called once for each token, at an even pace.
+  // `meanwhile` is called once for each piece of each token, at an even pace.
   template <class Meanwhile>
   void Advance(Tokens& tokens, Meanwhile meanwhile) {
     Pad(tokens);
@@ -270,8 +271,8 @@ class alignas(64) Chunker {
       Multiply(key_query_words_, state_words_[strip], recalled_);
       Solve(tokens, strip * kStripWidth);
       for (int key = 0; key < kSize; key += kTileRows) {
-        constexpr int kKeysPerToken = kStrips * kSize / kChunk;
-        if (key % kKeysPerToken == 0) meanwhile((strip * kSize + key) / kKeysPerToken);
+        constexpr int kKeysPerCall = kStrips * kSize / (kChunk * kPieces);
+        if (key % kKeysPerCall == 0) meanwhile((strip * kSize + key) / kKeysPerCall);
         Update(strip, key);
       }
     }
@@ -376,7 +377,8 @@ void Prefill(const Head& head, const Batch& batch, int index, float* matrix, Scr
   Chunker& chunker = *new (scratch.Take<Chunker>(1)) Chunker(matrix);
   for (int first = segment.position; first < end; first += kChunk) {
     head.Read(first, std::min(kChunk, end - first), tokens);
-    chunker.Advance(tokens, [&](int token) HWY_ATTR { head.Prefetch(first + kChunk + token); });
+    chunker.Advance(tokens,
+                    [&](int i) HWY_ATTR { head.Prefetch(first + kChunk + i / kPieces, i % kPieces); });
     head.Write(first, tokens);
 
     for (const Snapshot& snapshot : std::span(batch.snapshots, batch.snapshot_count)) {

@@ -97,7 +97,7 @@ HWY_NOINLINE void MultiplyTile(const Tile& tile) {
 }
 
 // Gives a tile its rows and multiplies it. Where factors are floats, rows are converted a stretch at a time.
-HWY_INLINE void MultiplyRows(Matrix<const Bf16> in, Tile tile) {
+HWY_INLINE void MultiplyRows(Matrix<const Bf16> in, Tile& tile) {
   static constexpr decltype(&MultiplyTile<1>) kTiles[kTileRows] = {
       MultiplyTile<1>, MultiplyTile<2>, MultiplyTile<3>, MultiplyTile<4>, MultiplyTile<5>, MultiplyTile<6>};
 #if HWY_NATIVE_DOT_BF16
@@ -106,17 +106,18 @@ HWY_INLINE void MultiplyRows(Matrix<const Bf16> in, Tile tile) {
 #else
   constexpr int kStretch = kScaleBlock;  // so that scales apply once
   alignas(64) float floats[kTileRows][kStretch];
+  Tile stretch = tile;
   for (int first = 0; first < in.columns; first += kStretch) {
     const int count = std::min(kStretch, in.columns - first), whole = count / kLanes * kLanes;
     for (int row = 0; row < in.rows; ++row) {
       Convert(in[row] + first, whole, floats[row]);
       for (int i = whole; i < count; ++i) floats[row][i] = ToFloat(in[row][first + i]);
     }
-    tile.in = {floats[0], in.rows, count, kStretch};
-    kTiles[in.rows - 1](tile);
-    tile.panel += kStretch * kPanelWidth;
-    tile.accumulate = true;
-    tile.fetch += kStretch / 2 * tile.fetch_per_pair;
+    stretch.in = {floats[0], in.rows, count, kStretch};
+    kTiles[in.rows - 1](stretch);
+    stretch.panel += kStretch * kPanelWidth;
+    stretch.accumulate = true;
+    stretch.fetch += kStretch / 2 * tile.fetch_per_pair;
   }
 #endif
 }
