@@ -20,6 +20,11 @@ namespace {
 
 using kernels::cuda::ToStatus;
 
+// A stream holds about 1,000 launches, and the next one blocks: for ever, if a peer is lost. So the host
+// stays at most this many fences ahead of the GPU, and waits where it can still notice a failure.
+constexpr size_t kMaxFences = 5;
+constexpr int kCollectivesPerFence = 16;
+
 // The communicator is non-blocking, so that no call can hang on a lost peer.
 class NcclCommunicator final : public Communicator {
  public:
@@ -73,10 +78,26 @@ class NcclCommunicator final : public Communicator {
   // before them, whose results they send. An ordinary launch in between makes them.
   bool Begin(int64_t bytes) {
     if (!status_.ok() || bytes == 0) return false;
-    const cudaLaunchConfig_t config = {.gridDim = dim3(1), .blockDim = dim3(32), .stream = stream_};
     status_.Update(ToStatus(cudaSetDevice(device_)));
+    status_.Update(Pace());
+    if (!status_.ok()) return false;
+    const cudaLaunchConfig_t config = {.gridDim = dim3(1), .blockDim = dim3(32), .stream = stream_};
     status_.Update(ToStatus(cudaLaunchKernelEx(&config, kernels::cuda::EmptyKernel())));
     return status_.ok();
+  }
+
+  absl::Status Pace() {
+    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+    ABSL_RETURN_IF_ERROR(ToStatus(cudaStreamIsCapturing(stream_, &capture)));
+    if (capture != cudaStreamCaptureStatusNone || ++unrecorded_ % kCollectivesPerFence != 0)
+      return absl::OkStatus();
+    fences_.push_back(kernels::cuda::MarkStream(stream_));
+    while (fences_.size() > kMaxFences) {
+      ABSL_ASSIGN_OR_RETURN(const bool reached, fences_.front()->Reached());
+      ABSL_RETURN_IF_ERROR(Check());
+      reached ? fences_.pop_front() : std::this_thread::yield();
+    }
+    return absl::OkStatus();
   }
 
   void Note(ncclResult_t result) {
@@ -108,6 +129,8 @@ class NcclCommunicator final : public Communicator {
   int device_ = 0;
   ncclComm_t comm_ = nullptr;
   std::deque<ncclWindow_t> windows_;  // NCCL writes them after the call has returned
+  std::deque<std::unique_ptr<kernels::Fence>> fences_;
+  int64_t unrecorded_ = 0;  // collectives so far outside of graphs
   absl::Status status_;
 };
 

@@ -25,36 +25,8 @@ namespace {
 constexpr size_t kMaxRecords = 512;
 constexpr int64_t kStagingBytes = 4 << 20;
 
-template <auto kDestroy>
-struct Destroyer {
-  void operator()(auto* handle) const { kDestroy(handle); }
-};
-using Event = std::unique_ptr<CUevent_st, Destroyer<cudaEventDestroy>>;
 using Graph = std::unique_ptr<CUgraph_st, Destroyer<cudaGraphDestroy>>;
 using Executable = std::unique_ptr<CUgraphExec_st, Destroyer<cudaGraphExecDestroy>>;
-
-class CudaFence final : public Fence {
- public:
-  CudaFence(Event event, absl::Status status) : event_(std::move(event)), status_(std::move(status)) {}
-
-  absl::StatusOr<bool> Reached() override {
-    ABSL_RETURN_IF_ERROR(status_);
-    const cudaError_t result = cudaEventQuery(event_.get());
-    if (result == cudaErrorNotReady) return false;
-    ABSL_RETURN_IF_ERROR(ToStatus(result));
-    return true;
-  }
-
-  float SecondsSince(const Fence& earlier) override {
-    float milliseconds = 0;
-    cudaEventElapsedTime(&milliseconds, static_cast<const CudaFence&>(earlier).event_.get(), event_.get());
-    return milliseconds / 1000;
-  }
-
- private:
-  Event event_;
-  absl::Status status_;  // of all that was queued before it
-};
 
 // Carries weights to the GPU through pinned memory, in a stream of its own. Each loading thread takes one.
 class Courier {
@@ -167,13 +139,10 @@ class CudaDevice final : public Device {
 
   std::unique_ptr<Fence> Mark() override {
     Choose();
-    cudaEvent_t event = nullptr;
     launcher_.Interrupt();
-    launcher_.Note(cudaEventCreate(&event));
-    if (event != nullptr) launcher_.Note(cudaEventRecord(event, launcher_.handle()));
     const absl::MutexLock lock(packing_);
     launcher_.Note(pack_status_);
-    return std::make_unique<CudaFence>(Event(event), status());
+    return MarkStream(launcher_.handle(), status());
   }
 
  private:

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <variant>
 
 #include "absl/log/check.h"
@@ -37,6 +38,31 @@ absl::Status OutOfMemory(int64_t bytes, Placement placement) {
                       Gib(bytes), Gib(free), Gib(total)));
 }
 
+using Event = std::unique_ptr<CUevent_st, Destroyer<cudaEventDestroy>>;
+
+class CudaFence final : public Fence {
+ public:
+  CudaFence(Event event, absl::Status status) : event_(std::move(event)), status_(std::move(status)) {}
+
+  absl::StatusOr<bool> Reached() override {
+    ABSL_RETURN_IF_ERROR(status_);
+    const cudaError_t result = cudaEventQuery(event_.get());
+    if (result == cudaErrorNotReady) return false;
+    ABSL_RETURN_IF_ERROR(ToStatus(result));
+    return true;
+  }
+
+  float SecondsSince(const Fence& earlier) override {
+    float milliseconds = 0;
+    cudaEventElapsedTime(&milliseconds, static_cast<const CudaFence&>(earlier).event_.get(), event_.get());
+    return milliseconds / 1000;
+  }
+
+ private:
+  Event event_;
+  absl::Status status_;  // of all that was queued before it
+};
+
 // The name of the op's range in a profile.
 template <class T>
 const char* NameOf(const T& /*op*/) {
@@ -53,6 +79,13 @@ const char* NameOf(const T& /*op*/) {
 absl::Status ToStatus(cudaError_t result) {
   if (result == cudaSuccess) return absl::OkStatus();
   return absl::InternalError(absl::StrCat("CUDA failed: ", cudaGetErrorString(result)));
+}
+
+std::unique_ptr<Fence> MarkStream(cudaStream_t stream, absl::Status status) {
+  cudaEvent_t event = nullptr;
+  status.Update(ToStatus(cudaEventCreate(&event)));
+  if (status.ok()) status = ToStatus(cudaEventRecord(event, stream));
+  return std::make_unique<CudaFence>(Event(event), std::move(status));
 }
 
 absl::StatusOr<Buffer> AllocateRaw(int64_t bytes, Placement placement) {

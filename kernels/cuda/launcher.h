@@ -4,6 +4,7 @@
 #include <cuda_runtime.h>
 
 #include <cstdint>
+#include <memory>
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/functional/function_ref.h"
@@ -14,7 +15,15 @@
 
 namespace mekong::kernels::cuda {
 
+template <auto kDestroy>
+struct Destroyer {
+  void operator()(auto* handle) const { kDestroy(handle); }
+};
+
 absl::Status ToStatus(cudaError_t result);
+
+// `status` is that of the work queued so far, which the fence reports if it is an error.
+std::unique_ptr<Fence> MarkStream(cudaStream_t stream, absl::Status status = absl::OkStatus());
 
 // On the calling thread's device, and not zeroed.
 absl::StatusOr<Buffer> AllocateRaw(int64_t bytes, Placement placement);

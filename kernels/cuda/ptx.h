@@ -127,15 +127,13 @@ MEKONG_PTX void Mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t
 MEKONG_PTX void MmaF16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   MEKONG_MMA("m16n8k16.row.col.f32.f16.f16.f32");
 }
-// A[16, 8] * B[8, 8]^T: a register holds one float, [g][t] of an 8x4 matrix, whose low 13 bits are ignored.
-MEKONG_PTX void MmaTf32(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-  MEKONG_MMA("m16n8k8.row.col.f32.tf32.tf32.f32");
-}
 
 // ---- Hopper's tensor cores, driven by warpgroups of 4 warps. Other GPUs must not call these ----
 
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
 #define MEKONG_HOPPER(...) asm volatile(__VA_ARGS__)
+#elif __CUDA_ARCH__ == 900
+#error "Build for Hopper as sm_90a, not sm_90"
 #else
 #define MEKONG_HOPPER(...) __trap()
 #endif
@@ -202,7 +200,14 @@ MEKONG_PTX void WarpgroupMmaTransposed(float (&d)[8][4], const uint32_t (&a)[4],
                 "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 1;" : MEKONG_SUMS_16(0),
                 MEKONG_SUMS_16(4) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 }
-// A[64, 32] * B[128, 32]^T in E4M3. Its sums keep only about 14 bits.
+// A[64, 32] * B[8 * tiles, 32]^T in E4M3. Its sums keep only about 14 bits.
+MEKONG_PTX void WarpgroupMmaFp8(float (&d)[8][4], uint64_t a, uint64_t b, bool accumulate) {
+  MEKONG_HOPPER(
+      "{ .reg .pred p; setp.ne.b32 p, %34, 0;"
+      "wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 {" MEKONG_FIRST_32
+      "}, %32, %33, p, 1, 1; }" : MEKONG_SUMS_16(0),
+      MEKONG_SUMS_16(4) : "l"(a), "l"(b), "r"(int{accumulate}));
+}
 MEKONG_PTX void WarpgroupMmaFp8(float (&d)[16][4], uint64_t a, uint64_t b, bool accumulate) {
   MEKONG_HOPPER(
       "{ .reg .pred p; setp.ne.b32 p, %66, 0;"

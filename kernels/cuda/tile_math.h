@@ -1,7 +1,8 @@
 // The ways to multiply the tiles that tiled_product.cu brings into shared memory, a stage at a time.
 //
 // A stage has 128 bytes of each token and kPanels panels of each strip. Chunk c of a 128-byte row r lies at
-// c ^ Swizzle(r). A warp ends with the `sums` of kStrips strips by kTiles times 8 tokens.
+// c ^ Swizzle(r). A warp ends with the `sums` of kStrips strips by kTiles times 8 tokens. Narrow
+// takes the tiles that it can hold, such as an expert's last, and gives the same bits.
 #pragma once
 
 #include "kernels/cuda/product.h"
@@ -31,6 +32,8 @@ struct WarpMath {
       97 * 1024 / (kTokens * kStageRowBytes + kTileRows * (kPanels * kPanelRowBytes + 4 * kFp8));
   static constexpr int kBusyStages = 1;
   static constexpr int kBlocksPerSm = kTokens == 128 ? 1 : 2;
+  static constexpr bool kMemoryBound = kTokens < 128;
+  using Narrow = WarpMath;
 
   // Neighbouring rows then miss each other's banks with either format's chunks.
   __device__ static int Swizzle(int row) { return row % 2 * 5; }
@@ -50,6 +53,8 @@ struct WarpMath {
     for (int tile = 0; tile < kTiles; ++tile) {
       // An expert's tile is often nearly empty. In larger tiles a branch would cost more than it saves.
       if (kTokens == 32 && 8 * tile >= tokens_) break;
+      // Or ptxas reads so far ahead that it runs out of registers.
+      if (kFp8 && kStrips == 2 && tile == kTiles / 2) __syncwarp();
       const int token = FirstToken() + 8 * tile + Lane() / 4;
       InputStep<kFp8> in;
 #pragma unroll
@@ -104,9 +109,11 @@ struct WarpgroupMath {
   static constexpr int kTokens = kTileTokens, kPanels = 2;
   static constexpr int kStrips = 1, kTiles = kTokens / 8;
   // The tensor cores are kept busy by a second block where one fits, or else by a second stage.
-  static constexpr int kBlocksPerSm = kTokens == 128 && !kFp8 ? 2 : 1;
+  static constexpr int kBlocksPerSm = kTokens <= 128 && !kFp8 ? 2 : 1;
   static constexpr int kBusyStages = kTokens == 256 ? 2 : 1;
   static constexpr int kStages = 192 * 1024 / kBlocksPerSm / ((kTokens + kTileRows) * kStageRowBytes);
+  static constexpr bool kMemoryBound = false;
+  using Narrow = WarpgroupMath<kFp8, kTokens == 128 ? 64 : kTokens>;
 
   __device__ static int Swizzle(int row) { return row % 8; }
   __device__ static int FirstStrip() { return Warp(); }

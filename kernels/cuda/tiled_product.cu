@@ -81,7 +81,7 @@ class Loader {
 #pragma unroll
     for (int pass = 0; pass < kInputPasses; ++pass) {
       const int row = item.OutputRow(min(Token(pass), tokens_ - 1)) / pairs_per_input;
-      inputs_[pass] = job.in[row] + threadIdx.x % 8 * 16;
+      input_chunks_[pass] = row * (job.in.stride / 16) + threadIdx.x % 8;
     }
     if (threadIdx.x >= Math::kTokens) return;
     const int row = item.OutputRow(min(static_cast<int>(threadIdx.x), tokens_ - 1));
@@ -102,11 +102,12 @@ class Loader {
     }
   }
 
-  __device__ void CopyInputs(int step, int stage) const {
+  __device__ void CopyInputs(const Job& job, int step, int stage) const {
+    const auto* from = reinterpret_cast<const uint4*>(job.in.data + step * kStageRowBytes);
     std::byte* to = memory_.stages.inputs[stage] + 16 * (threadIdx.x ^ Math::Swizzle(Token(0)));
 #pragma unroll
     for (int pass = 0; pass < kInputPasses; ++pass) {
-      CopyAsync(to + pass * 16 * kTileThreads, inputs_[pass] + step * kStageRowBytes, Token(pass) < tokens_);
+      CopyAsync(to + pass * 16 * kTileThreads, from + input_chunks_[pass], Token(pass) < tokens_);
     }
   }
 
@@ -124,7 +125,7 @@ class Loader {
   int pass_bytes_;
   const float* scales_;
   int tokens_;
-  const std::byte* inputs_[kInputPasses];
+  uint32_t input_chunks_[kInputPasses];
 };
 
 // Calls visit(strip, first of 8 tokens, a lane's sums) for the whole warp, wherever there is a token.
@@ -207,7 +208,7 @@ __device__ void MultiplyTile(const Job& job, const Item& item, int pairs_per_inp
   loader.FindInputs(job, item, pairs_per_input);
 #pragma unroll 1
   for (int step = 0; step < kAhead; ++step) {
-    if (step < steps) loader.CopyInputs(first + step, step);
+    if (step < steps) loader.CopyInputs(job, first + step, step);
     CommitCopies();
   }
 
@@ -223,7 +224,7 @@ __device__ void MultiplyTile(const Job& job, const Item& item, int pairs_per_inp
     math.Start(stage);
     if (step + kAhead < steps) {
       loader.CopyWeights(first + step + kAhead, refill);
-      loader.CopyInputs(first + step + kAhead, refill);
+      loader.CopyInputs(job, first + step + kAhead, refill);
     }
     CommitCopies();
     math.Finish(stage);
@@ -241,24 +242,52 @@ __device__ void MultiplyTile(const Job& job, const Item& item, int pairs_per_inp
   __syncthreads();
 }
 
-// The grid just fills the GPU and its blocks share out the items, whose number only the device knows.
+__device__ Item RoutedItem(const Jobs& all, int index) {
+  const int weight_tiles = all.jobs[1].weight_tiles;
+  const ExpertTile tile = all.routes.tiles[index / weight_tiles];
+  return {tile.expert, index % weight_tiles * kTileRows, tile.first, tile.tokens, 0, all.routes.pairs};
+}
+
+struct Schedule {
+  int items;
+  int blocks;  // that take part
+};
+
+// Where memory sets the pace, half of the blocks can keep it busy but a few stragglers cannot, so only as
+// many take part as will make the last round a full one.
+MEKONG_HOST_DEVICE int EvenBlocks(int items, int most) { return DivideUp(items, DivideUp(items, most)); }
+
+template <class Math>
+__device__ Schedule WaitAndSchedule(const Jobs& all) {
+  WaitForPreviousKernel();
+  const int weight_tiles = all.jobs[1].weight_tiles, grid = gridDim.x;
+  const int items = all.dense_items + (weight_tiles > 0 ? *all.routes.tile_count * weight_tiles : 0);
+  if (!Math::kMemoryBound || items <= grid) return {items, min(items, grid)};
+  // Blocks with a dense item have begun it already.
+  return {items, max(min(all.dense_items, grid), EvenBlocks(items, grid))};
+}
+
+// The grid at most fills the GPU, and its blocks share out the items, whose number only the device knows.
 template <class Math>
 __global__ void __launch_bounds__(kTileThreads, Math::kBlocksPerSm)
     TiledKernel(const __grid_constant__ Jobs all) {
-  for (int index = blockIdx.x;; index += gridDim.x) {
+  int index = blockIdx.x;
+  if (index >= all.dense_items && index >= WaitAndSchedule<Math>(all).blocks) return;
+  while (true) {
     const bool routed = index >= all.dense_items;
     const Job& job = all.jobs[routed];
-    Item item;
-    if (routed) {
-      WaitForPreviousKernel();
-      const int rest = index - all.dense_items;
-      if (job.weight_tiles == 0 || rest >= *all.routes.tile_count * job.weight_tiles) return;
-      const ExpertTile tile = all.routes.tiles[rest / job.weight_tiles];
-      item = {tile.expert, rest % job.weight_tiles * kTileRows, tile.first, tile.tokens, 0, all.routes.pairs};
+    const Item item =
+        routed ? RoutedItem(all, index - all.dense_items) : DenseItem<Math::kTokens>(job, index);
+    const int pairs_per_input = routed ? all.routes.pairs_per_input : 1;
+    using Narrow = Math::Narrow;
+    if (Narrow::kTokens < Math::kTokens && item.tokens <= Narrow::kTokens) {
+      MultiplyTile<Narrow>(job, item, pairs_per_input);
     } else {
-      item = DenseItem<Math::kTokens>(job, index);
+      MultiplyTile<Math>(job, item, pairs_per_input);
     }
-    MultiplyTile<Math>(job, item, routed ? all.routes.pairs_per_input : 1);
+    const Schedule schedule = WaitAndSchedule<Math>(all);
+    index += schedule.blocks;
+    if (index >= schedule.items) return;
   }
 }
 
@@ -291,8 +320,11 @@ void LaunchWith(Jobs all, Stream& stream) {
   const Job& dense = all.jobs[0];
   all.dense_items = dense.weight_tiles * DivideUp(dense.in.rows, Math::kTokens) * dense.order.Groups();
   const int most_items = all.dense_items + all.jobs[1].weight_tiles * all.routes.most_tiles;
-  const int blocks = min(most_items, Math::kBlocksPerSm * stream.gpu().multiprocessors);
-  stream.Launch(TiledKernel<Math>, {dim3(blocks), kTileThreads, sizeof(TileMemory<Math>)}, all);
+  int blocks = min(most_items, Math::kBlocksPerSm * stream.gpu().multiprocessors);
+  if (Math::kMemoryBound && most_items == all.dense_items && blocks > 0)
+    blocks = EvenBlocks(most_items, blocks);
+  const size_t shared_bytes = max(sizeof(TileMemory<Math>), sizeof(TileMemory<typename Math::Narrow>));
+  stream.Launch(TiledKernel<Math>, {dim3(blocks), kTileThreads, shared_bytes}, all);
 }
 
 template <bool kFp8>

@@ -71,7 +71,11 @@ Memory::Kind Memory::KindOf(const void* pointer, size_t bytes) const {
 }
 
 void Memory::SetReachable(bool reachable) {
-  PCHECK(mprotect(arena_, used_, reachable ? PROT_READ | PROT_WRITE : PROT_NONE) == 0);
+  // What lies before the oldest allocation is all freed, and walking its page tables would take time.
+  const auto oldest = allocations_.lower_bound(arena_);
+  const size_t skipped =
+      oldest != allocations_.end() ? std::min<size_t>(oldest->first - arena_, used_) : used_;
+  PCHECK(mprotect(arena_ + skipped, used_ - skipped, reachable ? PROT_READ | PROT_WRITE : PROT_NONE) == 0);
 }
 
 void Memory::Fill(void* pointer, int value, size_t bytes) {

@@ -69,10 +69,6 @@ struct F16Format {
     return std::bit_cast<_Float16>(static_cast<uint16_t>(bits >> 16 * part));
   }
 };
-struct Tf32Format {
-  static constexpr int kParts = 1;
-  static float Decode(uint32_t bits, int /*part*/) { return __uint_as_float(bits & 0xffffe000); }
-};
 
 const std::array<float, 256> kFp8Values = [] {
   std::array<float, 256> values;
@@ -272,9 +268,6 @@ void Mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 }
 void MmaF16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   fibers::Multiply<fibers::F16Format>(d, a, b0, b1);
-}
-void MmaTf32(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-  fibers::Multiply<fibers::Tf32Format>(d, a, b0, b1);
 }
 
 void PublishToWarpgroups() { Block::Current().thread().unfenced = false; }

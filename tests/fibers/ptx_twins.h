@@ -61,7 +61,6 @@ void LoadMatricesTransposed(uint32_t (&m)[4], const void* row);
 uint32_t Transpose(uint32_t matrix);
 void Mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
 void MmaF16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
-void MmaTf32(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
 
 inline void Pin(uint32_t (&)[4]) {}
 void PublishToWarpgroups();
@@ -72,8 +71,9 @@ void WarpgroupMma(float (&d)[kTiles][4], uint64_t a, uint64_t b) {
   fibers::StartProduct(d, 8 * kTiles, a, b, /*accumulate=*/true, /*fp8=*/false);
 }
 void WarpgroupMmaTransposed(float (&d)[8][4], const uint32_t (&a)[4], uint64_t b);
-inline void WarpgroupMmaFp8(float (&d)[16][4], uint64_t a, uint64_t b, bool accumulate) {
-  fibers::StartProduct(d, 128, a, b, accumulate, /*fp8=*/true);
+template <int kTiles>
+void WarpgroupMmaFp8(float (&d)[kTiles][4], uint64_t a, uint64_t b, bool accumulate) {
+  fibers::StartProduct(d, 8 * kTiles, a, b, accumulate, /*fp8=*/true);
 }
 void CommitWarpgroupMmas();
 template <int kPending, int kTiles>

@@ -56,6 +56,7 @@ namespace {
 constexpr int kDevices = 8;
 constexpr int kMultiprocessors = 3;  // few, so that kernels which loop over tiles do loop
 constexpr int kDefaultSharedBytes = 48 * 1024;
+constexpr size_t kQueueDepth = 1024;  // beyond which a launch blocks
 
 thread_local int current_device = 0;
 
@@ -114,6 +115,11 @@ struct Gpu {
   void Finish(cudaStream_t stream) {
     CHECK(!stream->capture) << "a stream cannot be waited for while it is captured";
     while (!stream->queue.empty()) Advance(stream, [] { return false; });
+  }
+
+  void MakeRoom(cudaStream_t stream) {
+    const auto has_room = [&] { return stream->queue.size() < kQueueDepth && !early_index; };
+    while (!stream->capture && !has_room()) Advance(stream, has_room);
   }
 
   void FinishAll() {
@@ -184,6 +190,7 @@ cudaError_t Launch(const cudaLaunchConfig_t& config, const void* kernel, std::fu
            gpu->shared_limits.try_emplace(kernel, kDefaultSharedBytes).first->second);
   const bool early = config.numAttrs > 0 && config.attrs->val.programmaticStreamSerializationAllowed;
   CHECK(!early || Capability() >= 90) << "the portable kernels cannot wait for the previous one";
+  gpu->MakeRoom(config.stream);
   gpu->Push(
       config.stream,
       {.kernel = std::make_shared<Kernel>(Kernel{kernel, std::move(body), grid, static_cast<int>(block.x),
@@ -295,6 +302,9 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*
   CHECK(!stream->capture) << "captures cannot nest";
   stream->capture = std::make_unique<CUgraph_st>();
   return cudaSuccess;
+}
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+  return Give(status, stream->capture ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone);
 }
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
   const LockedGpu gpu;

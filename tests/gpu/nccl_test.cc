@@ -63,6 +63,12 @@ class Rank {
     return absl::OkStatus();
   }
 
+  // More than a stream holds.
+  absl::Status Flood() {
+    for (int i = 0; i < 2000; ++i) communicator_->AllGather(sent_, 16);
+    return Await();
+  }
+
  private:
   int* Allocate(Placement placement) {
     buffers_.push_back(device_->Allocate(kMostValues * sizeof(int), placement).value());
@@ -115,7 +121,7 @@ TEST_F(NcclTest, SurvivorsOfADeadOrFrozenPeerFormAgain) {
       if (index == kRanks - 1) raise(signal);
 
       give_up_ = absl::Now() + absl::Milliseconds(300);
-      CHECK(!rank.Exchange(1000, 2).ok());
+      CHECK(!(signal == SIGKILL ? rank.Exchange(1000, 2) : rank.Flood()).ok());
       rank.Disconnect();
       give_up_ = absl::InfiniteFuture();
       rank.Connect(Meeting(index, kRanks - 1));

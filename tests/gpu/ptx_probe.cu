@@ -87,10 +87,6 @@ __device__ void WarpProduct(Probe& p) {
   p.Take(d);
 }
 
-__device__ uint32_t PackTf32(float value, float junk) {
-  return __float_as_uint(value) | (junk > 0 && value != 0 ? 0x1fff : 0);
-}
-
 // `start(d, tiles, byte)` starts the product for 32 bytes of each row.
 template <int kTiles, class Make, class Start>
 __device__ void WarpgroupProduct(Probe& p, Make make, Start start) {
@@ -123,13 +119,14 @@ __device__ void WarpgroupTransposed(Probe& p) {
       });
 }
 
+template <int kTiles>
 __device__ void WarpgroupFp8(Probe& p) {
   for (int i = 0; i < 64; ++i) p.Take(PackFp8(p.Real(), 1));
   const auto make = [&] {
     const uint32_t low = p.Pair(PackFp8);
     return low | p.Pair(PackFp8) << 16;
   };
-  WarpgroupProduct<16>(p, make, [](auto& d, const Tiles& tiles, int byte) {
+  WarpgroupProduct<kTiles>(p, make, [](auto& d, const Tiles& tiles, int byte) {
     WarpgroupMmaFp8(d, Descriptor(tiles.a, byte), Descriptor(tiles.b, byte), /*accumulate=*/byte != 32);
   });
 }
@@ -165,12 +162,12 @@ bool PrintAll() {
          Print("ldmatrix", ProbeKernel<Matrices>) &&
          Print("mma bf16", ProbeKernel<WarpProduct<Mma, PackBf16>>) &&
          Print("mma f16", ProbeKernel<WarpProduct<MmaF16, PackF16>>) &&
-         Print("mma tf32", ProbeKernel<WarpProduct<MmaTf32, PackTf32>>) &&
          Print("wgmma 64", ProbeKernel<WarpgroupBf16<8>>, true) &&
          Print("wgmma 128", ProbeKernel<WarpgroupBf16<16>>, true) &&
          Print("wgmma 256", ProbeKernel<WarpgroupBf16<32>>, true) &&
          Print("wgmma transposed", ProbeKernel<WarpgroupTransposed>, true) &&
-         Print("wgmma fp8", ProbeKernel<WarpgroupFp8>, true);
+         Print("wgmma fp8 64", ProbeKernel<WarpgroupFp8<8>>, true) &&
+         Print("wgmma fp8 128", ProbeKernel<WarpgroupFp8<16>>, true);
 }
 
 }  // namespace
