@@ -22,6 +22,7 @@ endfunction()
 mekong_proto(model)
 mekong_proto(step)
 mekong_proto(inference SERVICE)
+mekong_proto(health)
 mekong_proto(cluster SERVICE DEPS mekong_model_proto mekong_step_proto)
 
 file(GLOB_RECURSE worker_sources CONFIGURE_DEPENDS *.proto ../checkpoint/*.cc ../kernels/*.h ../kernels/*.cc

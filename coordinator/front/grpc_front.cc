@@ -13,6 +13,7 @@
 #include "coordinator/front/host_port.h"
 #include "coordinator/front/request_path.h"
 #include "coordinator/text/utf8.h"
+#include "proto/health.pb.h"
 #include "proto/inference.grpc.pb.h"
 
 namespace mekong::coordinator {
@@ -193,6 +194,7 @@ class Listener : public GrpcFront {
 
   absl::Status Start(const FrontOptions& options) {
     grpc::EnableDefaultHealthCheckService(true);
+    google::protobuf::LinkMessageReflection<grpc::health::v1::HealthCheckRequest>();
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
     int port = 0;

@@ -1,12 +1,10 @@
 """What the tests of the fronts ask the demo model, and how they read the server's state."""
 
 import json
-import re
 import socket
-import time
-import urllib.request
 
-STORY = "Tell me a story about a fox who learns to fly."
+from tests.support.cluster import metrics
+
 SUM = "What is 47 + 38?"
 WEATHER = "What is the weather in Hanoi and Lima?"
 
@@ -21,21 +19,9 @@ TOOLS = [tool("get_weather", city={"type": "string"}), tool("add", a=SMALL, b=SM
 GRPC_TOOLS = [{"name": t["function"]["name"], "parameters": json.dumps(t["function"]["parameters"])} for t in TOOLS]
 
 
-def metric(server, name):
-    """The sum of the series whose line matches the pattern `name`."""
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{server.url}/metrics") as response:
-        return sum(map(float, re.findall(rf"^{name}\S* (\S+)$", response.read().decode(), re.MULTILINE)))
-
-
 def open_requests(server):
-    return metric(server, "vllm:num_requests_(?:running|waiting)")
-
-
-def eventually(condition, timeout=60):
-    deadline = time.monotonic() + timeout
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
+    series = metrics(server)
+    return series["vllm:num_requests_running"] + series["vllm:num_requests_waiting"]
 
 
 def connect(server, receive_buffer=None):

@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from tests.front.demo import STORY, SUM
+from tests.front.demo import SUM
+from tests.support.cluster import STORY
 from tests.support.server import MEKONG, ROOT
 
 

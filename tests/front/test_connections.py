@@ -13,7 +13,8 @@ import httpx
 import psutil
 import pytest
 
-from tests.front.demo import STORY, SUM, connect, eventually, metric, open_requests, post, read_all
+from tests.front.demo import SUM, connect, open_requests, post, read_all
+from tests.support.cluster import STORY, certificate, metrics, wait_for
 from tests.support.server import MEKONG, Client, Server, user
 
 # Half a million tokens, each with 20 alternatives.
@@ -88,7 +89,7 @@ def stalled_http(server):
 @pytest.mark.parametrize("stall", [stalled_grpc, stalled_http])
 def test_a_client_that_stops_reading_pauses_only_itself(server, stall):
     def generated():
-        return metric(server, "mekong_generated_tokens_total")
+        return metrics(server)["mekong_generated_tokens_total"]
 
     def paused():
         count = generated()
@@ -98,13 +99,13 @@ def test_a_client_that_stops_reading_pauses_only_itself(server, stall):
     tokens, memory = generated(), psutil.Process(server.process.pid).memory_info
     resident = memory().rss
     leave = stall(server)
-    eventually(paused)
+    wait_for(paused)
     assert open_requests(server) == 1
     assert generated() - tokens < 30000
     assert memory().rss - resident < 50 * 2**20
     assert_serves(server)
     leave()
-    eventually(lambda: open_requests(server) == 0, timeout=5)
+    wait_for(lambda: open_requests(server) == 0, timeout=5)
 
 
 def test_a_paused_stream_goes_on_unchanged(server):
@@ -118,8 +119,8 @@ def test_a_paused_stream_goes_on_unchanged(server):
 def test_a_client_that_leaves_before_any_answer_cancels_its_request(server):
     with connect(server) as connection:
         connection.sendall(post("/v1/completions", {"prompt": "Once", **FLOOD}))
-        eventually(lambda: open_requests(server) == 1)
-    eventually(lambda: open_requests(server) == 0, timeout=5)
+        wait_for(lambda: open_requests(server) == 1)
+    wait_for(lambda: open_requests(server) == 0, timeout=5)
 
 
 def test_a_thousand_connections_at_once(server):
@@ -138,7 +139,7 @@ def test_a_full_queue_is_resource_exhausted():
             server.generate(SUM)
         assert read_response(server, post("/v1/completions", {"prompt": "a", "stream": True})).startswith(b"429")
         leave()
-        eventually(lambda: open_requests(server) == 0)
+        wait_for(lambda: open_requests(server) == 0)
         assert_serves(server)
 
 
@@ -190,21 +191,15 @@ def test_a_stream_that_outlasts_the_drain_ends_with_an_error_event():
 
 
 def test_tls_and_an_api_key(tmp_path):
-    certificate, key, secret = tmp_path / "certificate.pem", tmp_path / "key.pem", "correct-horse-battery"
-    subprocess.run(
-        ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-nodes"]
-        + ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1", "-out", certificate, "-keyout", key],
-        check=True,
-        capture_output=True,
-    )
-    arguments = ["--model", "demo", "--threads", 1, "--tls-cert", certificate, "--tls-key", key]
-    with Server(*arguments, env={"MEKONG_API_KEY": secret}, root_certificate=certificate) as server:
+    (pem, key), secret = certificate(tmp_path, "server"), "correct-horse-battery"
+    arguments = ["--model", "demo", "--threads", 1, "--tls-cert", pem, "--tls-key", key]
+    with Server(*arguments, env={"MEKONG_API_KEY": secret}, root_certificate=pem) as server:
         assert_serves(server)
         assert not Client(server.grpc_address).healthy()
-        http = httpx.Client(base_url=server.url, verify=ssl.create_default_context(cafile=certificate), trust_env=False)
+        http = httpx.Client(base_url=server.url, verify=ssl.create_default_context(cafile=pem), trust_env=False)
         body = {"messages": [user(STORY)], "stream": True, "max_tokens": 50}
         for wrong in None, "guess", secret[:-1]:
-            stranger = Client(server.grpc_address, wrong, certificate)
+            stranger = Client(server.grpc_address, wrong, pem)
             assert stranger.healthy()
             for call in stranger.info, lambda: stranger.generate(SUM), lambda: stranger.tokenize(SUM):  # noqa: B023
                 with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
@@ -216,7 +211,7 @@ def test_tls_and_an_api_key(tmp_path):
         assert response.text.endswith("data: [DONE]\n\n")
 
         (tmp_path / "secret").write_text(f"{secret}\r\n", encoding="utf-8-sig")
-        command = [MEKONG, "generate", "--server", server.grpc_address, "--tls-ca", certificate, SUM]
+        command = [MEKONG, "generate", "--server", server.grpc_address, "--tls-ca", pem, SUM]
         assert "API key" in subprocess.run(command, capture_output=True, text=True).stderr
         command += ["--temperature", "0", "--api-key-file", tmp_path / "secret"]
         assert subprocess.check_output(command, text=True) == "47 + 38 = 85.\n"

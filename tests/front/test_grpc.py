@@ -7,7 +7,8 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from tests.front.demo import GRPC_TOOLS, STORY, SUM, WEATHER, eventually, metric, open_requests
+from tests.front.demo import GRPC_TOOLS, SUM, WEATHER, open_requests
+from tests.support.cluster import STORY, metrics, wait_for
 from tests.support.server import ROOT, user
 
 NAN, INFINITY = math.nan, math.inf
@@ -184,9 +185,11 @@ def test_detokenize_refuses_an_id_out_of_range(server):
 
 
 def test_a_deadline_ends_the_request(server):
-    late = 'mekong_requests_total{[^}]*"(?i:DEADLINE_EXCEEDED)"'
-    before = metric(server, late)
+    def late():
+        return sum(count for series, count in metrics(server).items() if "DEADLINE_EXCEEDED" in series.upper())
+
+    before = late()
     with pytest.raises(grpc.RpcError) as error:
         list(server.stream(STORY, n=64, ignore_eos=True, timeout=0.3))
     assert error.value.code() == grpc.StatusCode.DEADLINE_EXCEEDED
-    eventually(lambda: open_requests(server) == 0 and metric(server, late) == before + 1, timeout=5)
+    wait_for(lambda: open_requests(server) == 0 and late() == before + 1, timeout=5)

@@ -7,7 +7,8 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from tests.front.demo import STORY, SUM, TOOLS, WEATHER
+from tests.front.demo import SUM, TOOLS, WEATHER
+from tests.support.cluster import STORY
 from tests.support.server import user
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"

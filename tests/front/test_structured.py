@@ -13,7 +13,8 @@ import openai
 import pytest
 from pydantic import BaseModel, Field
 
-from tests.front.demo import GRPC_TOOLS, STORY, SUM, WEATHER
+from tests.front.demo import GRPC_TOOLS, SUM, WEATHER
+from tests.support.cluster import STORY
 from tests.support.server import user
 
 

@@ -36,6 +36,14 @@ def _field(number, data):
     return bytes([number << 3 | 2, len(data)]) + data
 
 
+@functools.cache
+def _describe(serialized_file):
+    """Cached, since messages compare equal only if they are of the very same class."""
+    pool = descriptor_pool.DescriptorPool()
+    pool.AddSerializedFile(serialized_file)
+    return pool.FindServiceByName(SERVICE)
+
+
 def _reflect(channel):
     """Returns the service's descriptor."""
     # Declares only the path through ServerReflectionResponse that leads to the file.
@@ -47,8 +55,7 @@ def _reflect(channel):
     response = message_factory.GetMessageClass(pool.FindMessageTypeByName("Response"))
     ask = channel.stream_stream("/grpc.reflection.v1.ServerReflection/ServerReflectionInfo")
     (answer,) = ask(iter([_field(4, SERVICE.encode())]), timeout=30)
-    pool.AddSerializedFile(wrappers_pb2.BytesValue.FromString(response.FromString(answer).files).value)
-    return pool.FindServiceByName(SERVICE)
+    return _describe(wrappers_pb2.BytesValue.FromString(response.FromString(answer).files).value)
 
 
 class Client:
