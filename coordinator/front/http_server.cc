@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/ip/tcp.hpp>
 #include <boost/asio/post.hpp>
@@ -188,13 +189,19 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
     request_.body = std::move(parser_->get().body());
     BeginResponse();
-    const auto wake = [&context = context_, weak = weak_from_this()] {
-      asio::post(context, [weak] {
-        if (const auto self = weak.lock()) self->Poll();
-      });
-    };
-    exchange_ = shared_.handler.Open(std::move(request_), wake);
+    exchange_ = shared_.handler.Open(std::move(request_), [this] { Wake(); });
     Poll();
+  }
+
+  // From any thread.
+  void Wake() {
+    if (woken_.exchange(true)) return;
+    asio::post(context_, [weak = weak_from_this()] {
+      if (const auto self = weak.lock()) {
+        self->woken_ = false;
+        self->Poll();
+      }
+    });
   }
 
   void Refuse(int status, std::string_view message) {
@@ -305,6 +312,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   size_t body_bytes_ = 0;  // this connection's part of Shared::buffered_bytes
 
   std::unique_ptr<HttpExchange> exchange_;
+  std::atomic<bool> woken_ = false;
   bool keep_alive_ = false, chunked_ = true, head_only_ = false;
   bool header_sent_ = false, last_sent_ = false;
   std::string output_;  // being written

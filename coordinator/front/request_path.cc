@@ -130,7 +130,7 @@ absl::Status RequestPath::CheckPrompt(const v1::GenerateRequest& request, const 
     return FieldError("prompt", "is too long: this model's maximum context length is ", info_.max_model_len(),
                       " tokens with the reply, and the prompt has ", work.prompt.size());
   }
-  return CheckTokenIds(request.has_tokens() ? "tokens" : "prompt", work.prompt, info_.vocab_size());
+  return CheckTokenIds(request.has_tokens() ? "prompt.tokens" : "prompt", work.prompt, info_.vocab_size());
 }
 
 absl::Status RequestPath::Submit(const v1::GenerateRequest& request, absl::Time deadline,

@@ -57,11 +57,9 @@ def test_speculation_does_not_move_the_end_of_the_reasoning():
 def test_a_call_inside_the_reasoning_is_a_call(server):
     (end_think,) = server.tokenize("</think>")
     (open_call,) = server.tokenize("<tool_call>")
-    # The model cannot close its reasoning, and opens a call at once; the penalty keeps it from opening another.
-    nudge = {"logit_bias": {end_think: -100, open_call: 30}, "repetition_penalty": 1, "frequency_penalty": 2}
-    opening = {"role": "assistant", "content": "<think>\nI will call add.\n"}
-    reply = server.generate(SUM, tools=GRPC_TOOLS, enable_thinking=True, temperature=0, max_tokens=80, **nudge)
-    print(reply, opening)
+    # The model cannot close its reasoning, and is nudged to make its call all the same.
+    nudge = {end_think: -100, open_call: 8}
+    reply = server.generate(SUM, tools=GRPC_TOOLS, enable_thinking=True, temperature=0, logit_bias=nudge)
     assert end_think not in reply.token_ids
     assert (reply.tool_calls[0].name, json.loads(reply.tool_calls[0].arguments)) == ("add", {"a": 47, "b": 38})
 

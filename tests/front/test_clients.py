@@ -6,8 +6,11 @@ build/clients/bin/pip install guidellm 'lm-eval[api]' accelerate
 """
 
 import json
+import math
 import os
 import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -90,7 +93,7 @@ def write_tasks(folder):
 
 def evaluate(folder, kind, arguments):
     """Returns the scores, the log-likelihood of each choice, and the written answers."""
-    output = folder / kind
+    output = Path(tempfile.mkdtemp(dir=folder))
     options = ["--include_path", folder, "--tasks", "choose,write", "--batch_size", 4, "--device", "cpu"]
     run("lm_eval", "--model", kind, "--model_args", arguments, *options, "--log_samples", "-o", output, cwd=folder)
 
@@ -108,8 +111,9 @@ def test_lm_eval_scores_match_transformers(smol, tmp_path):
         tmp_path, "local-completions", f"model={MODEL},base_url={smol.url}/v1/completions"
     )
     true_scores, true_likelihoods, true_answers = evaluate(tmp_path, "hf", f"pretrained={MODEL},dtype=float32")
-    errors = [abs(ours - theirs) for ours, theirs in zip(likelihoods, true_likelihoods, strict=True)]
-    print(scores, f"largest error of {len(errors)} log-likelihoods: {max(errors):.3f}")
+    _, bf16_likelihoods, _ = evaluate(tmp_path, "hf", f"pretrained={MODEL},dtype=bfloat16")
+    error, bf16_error = (math.dist(values, true_likelihoods) for values in (likelihoods, bf16_likelihoods))
+    print(f"distance from the fp32 log-likelihoods: {error:.3f}; transformers' own in bf16: {bf16_error:.3f}")
     assert scores == true_scores
     assert answers == true_answers
-    assert likelihoods == pytest.approx(true_likelihoods, rel=0.01, abs=0.1)
+    assert error <= 2 * bf16_error
