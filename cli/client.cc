@@ -7,7 +7,6 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "absl/synchronization/notification.h"
 #include "proto/inference.grpc.pb.h"
 
 namespace mekong::cli {
@@ -112,17 +111,6 @@ absl::StatusOr<std::unique_ptr<Client>> Client::Connect(const ClientOptions& opt
                         absl::StrCat("cannot use the server at ", options.address, ": ", status.message()));
   }
   return client;
-}
-
-absl::Status Client::Generate(v1::GenerateRequest request, OnResponse on_response) {
-  absl::Status result;
-  absl::Notification ended;
-  StartGenerate(std::move(request), std::move(on_response), [&](const absl::Status& status) {
-    result = status;
-    ended.Notify();
-  });
-  ended.WaitForNotification();
-  return result;
 }
 
 }  // namespace mekong::cli

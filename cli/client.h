@@ -36,8 +36,6 @@ class Client {
   // threads, one at a time for each stream, and `on_end` last.
   virtual std::function<void()> StartGenerate(v1::GenerateRequest request, OnResponse on_response,
                                               OnEnd on_end) = 0;
-  // Blocks until the stream has ended.
-  absl::Status Generate(v1::GenerateRequest request, OnResponse on_response);
 };
 
 }  // namespace mekong::cli

@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <atomic>
+#include <csignal>
 #include <cstdio>
 #include <string>
 #include <string_view>
@@ -9,6 +11,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
+#include "absl/synchronization/notification.h"
 #include "absl/time/clock.h"
 
 namespace mekong::cli {
@@ -38,6 +41,24 @@ void Print(std::FILE* file, std::string_view text) {
   std::fflush(file);
 }
 
+std::atomic<bool> interrupted = false;
+
+absl::Status Generate(Client& client, const v1::GenerateRequest& request, Client::OnResponse on_response) {
+  interrupted = false;
+  const auto handler = std::signal(SIGINT, [](int) { interrupted = true; });
+  absl::Status result;
+  absl::Notification ended;
+  const auto cancel = client.StartGenerate(request, std::move(on_response), [&](const absl::Status& status) {
+    result = status;
+    ended.Notify();
+  });
+  while (!ended.WaitForNotificationWithTimeout(absl::Milliseconds(50))) {
+    if (interrupted) cancel();
+  }
+  std::signal(SIGINT, handler);
+  return interrupted ? absl::CancelledError("interrupted") : result;
+}
+
 }  // namespace
 
 absl::StatusOr<v1::Message> PrintReply(Client& client, const v1::GenerateRequest& request, bool stats) {
@@ -47,7 +68,7 @@ absl::StatusOr<v1::Message> PrintReply(Client& client, const v1::GenerateRequest
   const absl::Time start = absl::Now();
   absl::Time first = absl::InfiniteFuture();
   int first_tokens = 0;
-  const absl::Status status = client.Generate(request, [&](const v1::GenerateResponse& message) {
+  const absl::Status status = Generate(client, request, [&](const v1::GenerateResponse& message) {
     if (first == absl::InfiniteFuture()) {
       first = absl::Now();
       first_tokens = message.token_ids_size();

@@ -119,7 +119,7 @@ absl::Status Chat(const TalkOptions& options) {
   ABSL_ASSIGN_OR_RETURN(const v1::GenerateRequest opening, Opening(options));
   ABSL_ASSIGN_OR_RETURN(const Connection connection, Connect(options.connection));
   const bool interactive = isatty(STDIN_FILENO);
-  if (interactive) std::cerr << "/clear forgets the conversation; /exit or Ctrl-D leaves.\n";
+  if (interactive) std::cerr << "Ctrl-C drops a reply, /clear the conversation; /exit or Ctrl-D leaves.\n";
   v1::GenerateRequest conversation = opening;
   for (std::string turn; ReadTurn(interactive, turn) && turn != "/exit";) {
     if (turn == "/clear") {

@@ -1,6 +1,5 @@
 #include "coordinator/front/chat_prompt.h"
 
-#include <algorithm>
 #include <nlohmann/json.hpp>
 #include <string>
 #include <utility>
@@ -82,14 +81,10 @@ absl::StatusOr<ToolChoice> ToolChoiceOf(const v1::Chat& chat) {
   }
   if (!chat.required_tool().empty()) {
     if (choice == "none") return FieldError("tool_choice", "is none, but required_tool is set");
-    if (std::ranges::find(chat.tools(), chat.required_tool(), &v1::Tool::name) == chat.tools().end()) {
-      return FieldError("tool_choice", "no tool is named ", Excerpt(chat.required_tool()));
-    }
     return ToolChoice::kNamed;
   }
-  if (choice != "required") return choice == "none" ? ToolChoice::kNone : ToolChoice::kAuto;
-  if (chat.tools().empty()) return FieldError("tool_choice", "is required, but there are no tools");
-  return ToolChoice::kRequired;
+  if (choice == "required") return ToolChoice::kRequired;
+  return choice == "none" ? ToolChoice::kNone : ToolChoice::kAuto;
 }
 
 decltype(ReplyDemands::content) ContentOf(const v1::Format& format) {
@@ -124,10 +119,7 @@ absl::StatusOr<ReplyDemands> DemandsOf(const v1::GenerateRequest& request) {
   ABSL_ASSIGN_OR_RETURN(demands.tool_choice, ToolChoiceOf(chat));
   demands.tool_name = chat.required_tool();
   demands.parallel_tool_calls = !chat.has_parallel_tool_calls() || chat.parallel_tool_calls();
-  if (chat.has_thinking_budget()) {
-    if (chat.thinking_budget() < 0) return FieldError("thinking_budget", "must not be negative");
-    demands.thinking_budget = chat.thinking_budget();
-  }
+  if (chat.has_thinking_budget()) demands.thinking_budget = chat.thinking_budget();
 
   // Once such a reply is complete, only an end token can follow.
   if (!std::holds_alternative<std::monostate>(demands.content) ||

@@ -64,7 +64,7 @@ RequestPath::RequestPath(std::string api_key, Metrics* metrics)
       metrics_(metrics),
       small_requests_(2, kQueueBytes),
       large_requests_(4, kQueueBytes),
-      constrained_requests_(4, kQueueBytes) {}
+      constrained_requests_(16, kQueueBytes) {}
 
 void RequestPath::Serve(ServedModel model) {
   model_ = std::move(model);

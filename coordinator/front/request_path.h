@@ -65,7 +65,7 @@ class RequestPath {
 
   TaskQueue small_requests_;
   TaskQueue large_requests_;
-  TaskQueue constrained_requests_;  // a new grammar can take seconds
+  TaskQueue constrained_requests_;  // many threads, since a new grammar blocks one for seconds
 };
 
 }  // namespace mekong::coordinator

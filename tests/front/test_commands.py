@@ -1,14 +1,16 @@
 """mekong generate, mekong chat and the examples."""
 
+import os
 import re
+import signal
 import socket
 import subprocess
 import sys
 
 import pytest
 
-from tests.front.demo import SUM
-from tests.support.cluster import STORY
+from tests.front.demo import SUM, open_requests
+from tests.support.cluster import STORY, local_workers, wait_for
 from tests.support.server import MEKONG, ROOT
 
 
@@ -68,6 +70,25 @@ def test_chat_remembers_until_it_is_cleared(server):
     turns = b"My name is Linh.\r\n\nWhat is my name?\n/clear\nWhat is my name?\n/exit\nHello!\n"
     status, output, _ = run(MEKONG, "chat", "--server", server.grpc_address, "--temperature", 0, input=turns)
     assert (status, ["Linh" in line for line in output.splitlines()]) == (0, [True, True, False])
+
+
+def test_ctrl_c_drops_a_reply_and_the_chat_goes_on(server):
+    keyboard, terminal = os.openpty()
+    command = [MEKONG, "chat", "--server", server.grpc_address, "--temperature", "0"]
+    worker = local_workers(server)[0]
+    with subprocess.Popen(command, stdin=terminal, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as chat:
+        worker.suspend()  # so that the reply cannot end first
+        try:
+            os.write(keyboard, f"{STORY}\n".encode())
+            wait_for(lambda: open_requests(server) == 1)
+            chat.send_signal(signal.SIGINT)
+            assert any(b"interrupted" in line for line in chat.stderr)
+        finally:
+            worker.resume()
+            os.write(keyboard, f"{SUM}\n/exit\n".encode())
+        assert (chat.stdout.read(), chat.wait()) == (b"47 + 38 = 85.\n", 0)
+    os.close(keyboard)
+    os.close(terminal)
 
 
 def test_python_example(server):
