@@ -9,7 +9,9 @@
 namespace mekong::kernels::cpu {
 namespace {
 
-constexpr int kSpins = 256;  // a few microseconds
+// Longer than most waits for another thread's last task, since a yield can give the core away for
+// milliseconds.
+constexpr auto kSpinTime = std::chrono::microseconds(100);
 // Longer than the gap between two steps, since waking a thread takes as long as a small op.
 constexpr auto kYieldTime = std::chrono::milliseconds(2);
 constexpr uint64_t kEndUnit = uint64_t{1} << 32;
@@ -34,13 +36,20 @@ Range Claim(std::atomic<uint64_t>& tasks, bool owner) {
   }
 }
 
+// Spins and then yields until the condition holds, for at most kYieldTime.
 template <class Condition>
-bool SpinUntil(Condition condition) {
-  for (int spin = 0; spin < kSpins; ++spin) {
-    if (condition()) return true;
-    hwy::Pause();
+bool Await(Condition condition) {
+  const auto start = std::chrono::steady_clock::now();
+  while (!condition()) {
+    const auto waited = std::chrono::steady_clock::now() - start;
+    if (waited > kYieldTime) return false;
+    if (waited > kSpinTime) {
+      std::this_thread::yield();
+    } else {
+      hwy::Pause();
+    }
   }
-  return false;
+  return true;
 }
 
 // Moves this thread to another of its cores, if it has one, and leaves it free to move on.
@@ -82,7 +91,7 @@ void ThreadPool::Run(int64_t count, Body body) {
 
   Work(0);
   const auto finished = [&] { return unfinished_.load(std::memory_order_acquire) == 0; };
-  if (SpinUntil(finished)) return;
+  if (Await(finished)) return;
   while (!finished()) std::this_thread::yield();
 }
 
@@ -110,15 +119,10 @@ void ThreadPool::Serve(int thread) {
 }
 
 uint32_t ThreadPool::AwaitLoop(uint32_t seen) {
-  const auto started = [&] { return loop_.load(std::memory_order_acquire) != seen; };
-  if (!SpinUntil(started)) {
-    const auto deadline = std::chrono::steady_clock::now() + kYieldTime;
-    while (!started() && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
-    if (!started()) {
-      ++sleepers_;
-      loop_.wait(seen);
-      --sleepers_;
-    }
+  if (!Await([&] { return loop_.load(std::memory_order_acquire) != seen; })) {
+    ++sleepers_;
+    loop_.wait(seen);
+    --sleepers_;
   }
   return loop_;
 }
