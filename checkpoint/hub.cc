@@ -59,12 +59,12 @@ class Repository {
         ref_(folder_ / "refs" / options.revision) {}
 
   absl::StatusOr<fs::path> Fetch() {
-    const absl::Status listed =
+    absl::Status listed =
         hub_.offline ? absl::UnavailableError("HF_HUB_OFFLINE is set, and the cache lacks it") : List();
     if (!listed.ok()) {
       commit_ = absl::StripAsciiWhitespace(ReadFile(ref_).value_or(options_.revision));
       if (!IsWord(commit_) || !IsCached()) return listed;
-      if (!hub_.offline) LOG(INFO) << "using the cached copy of " << id_ << ", as " << listed.message();
+      if (!hub_.offline) LOG(WARNING) << "using the cached copy of " << id_ << ", as " << listed.message();
       return Snapshot();
     }
     ABSL_RETURN_IF_ERROR(Download({"config.json"}));

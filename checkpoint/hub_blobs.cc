@@ -57,7 +57,7 @@ class Progress {
       bar_.set_option(indicators::option::PostfixText(amount));
       bar_.set_progress(percent);
     } else {
-      LOG(INFO) << "downloading " << title_ << ": " << amount;
+      absl::FPrintF(stderr, "Downloading %s: %s\n", title_, amount);
     }
   }
 
@@ -112,7 +112,7 @@ absl::Status Download(const HubSettings& hub, const Blob& blob, absl::FunctionRe
   ABSL_ASSIGN_OR_RETURN(const File lock, File::Open(blob.lock, O_RDWR | O_CREAT));
   // Where a file system has no locks, two processes write the same bytes to the same places.
   if (flock(lock.descriptor(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    LOG(INFO) << "waiting for another process to download " << blob.name;
+    LOG(WARNING) << "waiting for another process to download " << blob.name;
     while (flock(lock.descriptor(), LOCK_EX) != 0 && errno == EINTR) continue;
   }
   std::error_code error;

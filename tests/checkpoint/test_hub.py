@@ -132,6 +132,11 @@ def test_two_processes_download_once(hub):
     assert weight_downloads(hub) == [0]
 
 
+def test_a_log_gets_lines_of_progress(hub):
+    lines = finish(start(*GENERATE)).stderr.splitlines()
+    assert "Downloading owner/model: 100% of 17 MB" in lines and len(lines) <= 11
+
+
 def test_a_terminal_gets_a_progress_bar(hub):
     ours, theirs = pty.openpty()
     process = start(*GENERATE, stderr=theirs)
