@@ -144,7 +144,12 @@ class ReplyMatcher {
       for (int token = vocabulary_.tokens.GetVocabSize(); token % 32 != 0; ++token) Forbid(mask, token);
     }
     if (!constraint_.has_max_tool_calls() || place_.calls < constraint_.max_tool_calls()) return;
-    if (constraint_.max_tool_calls() == 0) return Forbid(mask, tags_.call());
+    if (constraint_.max_tool_calls() == 0) {
+      // Denied its call, a model reaches for the other tags, which would show as content.
+      for (const int32_t tag : {tags_.call(), tags_.end_call(), tags_.think(), tags_.end_think()})
+        Forbid(mask, tag);
+      return;
+    }
     std::ranges::fill(mask, 0);
     for (const int32_t token : vocabulary_.end_tokens) Allow(mask, token);
   }
