@@ -51,10 +51,9 @@ struct WarpMath {
     const WeightOperand<kFp8> last = ReadWeights(stage, FirstStrip() + kStrips - 1);
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
-      // An expert's tile is often nearly empty. In larger tiles a branch would cost more than it saves.
-      if (kTokens == 32 && 8 * tile >= tokens_) break;
-      // Or ptxas reads so far ahead that it runs out of registers.
-      if (kFp8 && kStrips == 2 && tile == kTiles / 2) __syncwarp();
+      // An expert's tile is often nearly empty. Larger tiles ask seldom, so that their products overlap.
+      if ((kTokens == 32 || (kTokens == 128 && tile == kTiles / 2)) && FirstToken() + 8 * tile >= tokens_)
+        break;
       const int token = FirstToken() + 8 * tile + Lane() / 4;
       InputStep<kFp8> in;
 #pragma unroll
