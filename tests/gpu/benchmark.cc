@@ -57,7 +57,7 @@ class Bench {
         group_{.ranks = plan_.ranks_size()},
         model_(*RandomWeights(shape_, plan_.ranks(0), config.fp8, device_, arena_, io_.staging), shape_,
                plan_.ranks(0)),
-        executor_(device_, group_, arena_, model_, shape_, plan_, limits_) {
+        executor_(device_, group_, arena_, model_, options_) {
     QCHECK_OK(arena_.status());
     device_.RouteAtRandom(std::max(limits_.max_prefill_rows(), limits_.max_decode_rows()),
                           shape_.experts().count(), shape_.experts().per_token());
@@ -86,9 +86,9 @@ class Bench {
     for (int slot = 0; slot < streams; ++slot) step.add_decode(slot);
     step.set_drafts(limits_.max_drafts());
     step.set_draft_vocabulary(std::min(kDraftVocabulary, shape_.vocab_size()));
-    const Trace trace = device_.Follow(context, [&] { executor_.Decode(step, io_); });
+    const Trace trace = device_.Follow(context, [&] { QCHECK_OK(executor_.Decode(step, io_)); });
     const double seconds = Seconds([&] {
-      for (int i = 0; i < repeats_; ++i) executor_.Decode(step, io_);
+      for (int i = 0; i < repeats_; ++i) QCHECK_OK(executor_.Decode(step, io_));
     });
     Report(absl::StrFormat(R"("phase": "decode", "streams": %d, "context": %d, "tokens": %d)", streams,
                            context, streams),
@@ -151,6 +151,7 @@ class Bench {
   const wire::ModelShape shape_;
   const wire::ShardPlan plan_;
   const wire::Limits limits_;
+  const worker::RunnerOptions options_ = {.shape = shape_, .plan = plan_, .limits = limits_};
   TracingDevice device_;
   const worker::Group group_;
   worker::Arena arena_{device_};
