@@ -6,6 +6,7 @@ target_compile_options(mekong_checkpoint PRIVATE -O1)
 
 mekong_library(tokenizer_files SOURCES tokenizer_files.cc DEPS mekong_checkpoint simdjson::simdjson)
 mekong_library(grammar_codec SOURCES grammar_codec.cc DEPS mekong_tokenizer_files PkgConfig::zstd xgrammar)
+target_include_directories(mekong_grammar_codec SYSTEM PUBLIC ${XGRAMMAR_SOURCE_DIR})
 
 mekong_library(locate SOURCES hub.cc hub_blobs.cc hub_client.cc locate.cc
   DEPS mekong_checkpoint CURL::libcurl OpenSSL::Crypto indicators::indicators)

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <xgrammar/compiler.h>
+#include <xgrammar/matcher.h>
 
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -18,8 +20,11 @@ inline constexpr std::string_view kCallByte = "\x01", kEndCallByte = "\x02", kEn
 
 xgrammar::TokenizerInfo MakeGrammarVocabulary(const TokenizerFiles& files);
 
-// The grammar with its precomputed masks, as compressed JSON.
-std::string PackGrammar(const xgrammar::CompiledGrammar& grammar);
+// Sets bit token % 32 of word token / 32 for each token that may come next, and clears the rest of `mask`.
+void FillMask(xgrammar::GrammarMatcher& matcher, int token_count, std::span<uint32_t> mask);
+
+// The grammar with its precomputed masks, compressed. `compiled` is of no use afterwards.
+std::string PackGrammar(xgrammar::CompiledGrammar compiled);
 absl::StatusOr<xgrammar::CompiledGrammar> UnpackGrammar(std::string_view packed, const xgrammar::TokenizerInfo& vocabulary);
 
 }  // namespace mekong::checkpoint

@@ -1,9 +1,5 @@
 #include "worker/constraints.h"
 
-#include <dlpack/dlpack.h>
-#include <xgrammar/compiler.h>
-#include <xgrammar/matcher.h>
-
 #include <algorithm>
 #include <future>
 #include <optional>
@@ -136,13 +132,7 @@ class ReplyMatcher {
   }
 
   void MaskAnswer(Mask mask) {
-    if (grammar_) {
-      int64_t words = xgrammar::GetBitmaskSize(vocabulary_.tokens.GetVocabSize());
-      DLTensor tensor{mask.data(), {kDLCPU, 0}, 1, xgrammar::GetBitmaskDLType(), &words};
-      grammar_->FillNextTokenBitmask(&tensor);
-      std::ranges::fill(mask.subspan(words), 0);
-      for (int token = vocabulary_.tokens.GetVocabSize(); token % 32 != 0; ++token) Forbid(mask, token);
-    }
+    if (grammar_) checkpoint::FillMask(*grammar_, vocabulary_.tokens.GetVocabSize(), mask);
     if (!constraint_.has_max_tool_calls() || place_.calls < constraint_.max_tool_calls()) return;
     if (constraint_.max_tool_calls() == 0) {
       // Denied its call, a model reaches for the other tags, which would show as content.
@@ -222,16 +212,19 @@ void Constraints::Accept(int slot, std::span<const int32_t> tokens) {
 absl::Status Constraints::Fill(int slot, std::span<const int32_t> drafts, uint32_t* rows, int64_t row_words) {
   State::Slot& held = state_->slots[slot];
   if (!held.matcher) {
-    std::fill_n(rows, (1 + drafts.size()) * row_words, ~0u);
     ABSL_RETURN_IF_ERROR(state_->vocabulary.get().status());
     const Vocabulary& vocabulary = *state_->vocabulary.get();
     CHECK_GE(row_words * 32, vocabulary.tokens.GetVocabSize());
     if (held.grammar.valid() && !held.grammar.get().ok()) return held.grammar.get().status();
     held.matcher.emplace(held.constraint, vocabulary, held.grammar.valid() ? &*held.grammar.get() : nullptr);
   }
-  for (const int32_t token : held.unmatched) held.matcher->Accept(token);
-  held.unmatched.clear();
-  if (held.matcher->Fill(drafts, rows, row_words)) return absl::OkStatus();
+  try {
+    for (const int32_t token : held.unmatched) held.matcher->Accept(token);
+    held.unmatched.clear();
+    if (held.matcher->Fill(drafts, rows, row_words)) return absl::OkStatus();
+  } catch (const std::runtime_error& error) {
+    return absl::InternalError(error.what());
+  }
   return absl::InvalidArgumentError("no token can continue the reply within its constraint");
 }
 

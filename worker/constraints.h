@@ -29,8 +29,8 @@ class Constraints {
   void Accept(int slot, std::span<const int32_t> tokens);
 
   // Writes 1 + drafts.size() rows of `row_words` words, in which bit token % 32 of word token / 32 allows the
-  // token. Row i is for the token after the reply and the first i drafts; the drafts are not kept. A row
-  // always allows some token. An error concerns this sequence alone, and is the same on every rank.
+  // token. Row i is for the token after the reply and the first i drafts; the drafts are not kept. An
+  // error leaves the rows undefined, concerns this sequence alone, and is the same on every rank.
   absl::Status Fill(int slot, std::span<const int32_t> drafts, uint32_t* rows, int64_t row_words);
 
  private:

@@ -12,7 +12,6 @@ mekong_library(constraint_compiler
   SOURCES constraint_compiler.cc grammar/bounded_process.cc ${grammar_sources}
   DEPS mekong_grammar_codec mekong_step_proto mekong_text)
 target_compile_options(mekong_constraint_compiler PRIVATE -O1)
-target_include_directories(mekong_constraint_compiler SYSTEM PRIVATE ${XGRAMMAR_SOURCE_DIR})
 
 # These files spend most of their compile time on the headers and templates that they share.
 set_target_properties(mekong_text mekong_constraint_compiler PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)

@@ -2,10 +2,12 @@
 
 #include <xgrammar/compiler.h>
 
+#include <ctime>
 #include <future>
 #include <list>
 #include <mutex>
 #include <nlohmann/json.hpp>
+#include <random>
 #include <semaphore>
 
 #include "absl/container/flat_hash_map.h"
@@ -13,6 +15,7 @@
 #include "absl/strings/str_cat.h"
 #include "checkpoint/grammar_codec.h"
 #include "coordinator/text/grammar/bounded_process.h"
+#include "coordinator/text/grammar/refusal.h"
 #include "coordinator/text/grammar/reply_grammar.h"
 #include "coordinator/text/tool_schema.h"
 #include "coordinator/text/utf8.h"
@@ -52,6 +55,28 @@ absl::Status CheckDemands(const ReplyDemands& demands, const ReplyFormat& format
     return absl::InvalidArgumentError("tool_choice: names a function that is not among the tools");
   }
   return absl::OkStatus();
+}
+
+// Masks are made in the workers' step loop, where a slow one holds up every stream. They are slow where very
+// many of a grammar's alternatives stay open at once, which writing a few replies at random brings out.
+void Rehearse(const xgrammar::CompiledGrammar& compiled, const checkpoint::TokenizerFiles& files) {
+  constexpr int kTokens = 256;
+  constexpr std::clock_t kMaxTime = CLOCKS_PER_SEC / 2;
+  xgrammar::GrammarMatcher matcher(compiled);
+  std::vector<uint32_t> mask(xgrammar::GetBitmaskSize(files.tokens.size()));
+  std::vector<int32_t> candidates(files.byte_tokens.begin(), files.byte_tokens.end());
+  candidates.push_back(files.FindAdded("<tool_call>").value_or(-1));
+  std::minstd_rand random;  // NOLINT(bugprone-random-generator-seed): a grammar always gets the same verdict
+  const std::clock_t start = std::clock();
+  for (int i = 0; i < kTokens; ++i) {
+    checkpoint::FillMask(matcher, files.tokens.size(), mask);
+    if (std::clock() - start > kMaxTime)
+      grammar::Refuse("too complex to follow quickly: many of its alternatives start alike");
+    std::ranges::shuffle(candidates, random);
+    const auto allowed =
+        std::ranges::find_if(candidates, [&](int32_t id) { return id >= 0 && mask[id / 32] >> id % 32 & 1; });
+    if (allowed == candidates.end() || !matcher.AcceptToken(*allowed)) matcher.Reset();
+  }
 }
 
 }  // namespace
@@ -111,7 +136,10 @@ class ConstraintCompiler::Cache {
       return absl::ResourceExhaustedError("too many new grammars at once");
     Result result = grammar::RunBounded(kCompileBounds, [&] {
       xgrammar::GrammarCompiler compiler(*vocabulary_, /*max_threads=*/1);
-      return checkpoint::PackGrammar(compiler.CompileGrammar(grammar::ReplyGrammar(demands, format)));
+      const xgrammar::CompiledGrammar compiled =
+          compiler.CompileGrammar(grammar::ReplyGrammar(demands, format));
+      Rehearse(compiled, tokenizer_.files());
+      return checkpoint::PackGrammar(compiled);
     });
     turns_.release();
     if (result.ok()) return result;

@@ -130,12 +130,11 @@ TOOLS = [function("tree", SCHEMAS["tree"]), function("now", None)]
 def babble(tool, count, limit=1500, **request):
     """Yields the finished replies."""
     tool.ask("constrain", **request)
-    closers = ['"', "}", "]", ",", "\n", "</", "parameter", ">", "@", ".", "<|im_end|>", "</think>", "<tool_call>"]
+    closers = ['"', "}", "]", ",", "\n", "@", ".", "<|im_end|>", "</think>", "<tool_call>"]
     favourites = [id for text in [*closers, "\\", "a", "1"] for id in tool.encode(text)]
-    favourites += tool.encode("\n</parameter>")
     finished = 0
     for seed in range(count):
-        answer = tool.ask("babble", seed=seed, favourites=favourites, limit=limit)
+        answer = tool.ask("babble", seed=seed, favourites=favourites, phrase=tool.encode("\n</parameter>"), limit=limit)
         if answer["ended"]:
             finished += 1
             yield tool.parse(answer["ids"], **request)
@@ -349,6 +348,13 @@ def test_a_grammar_that_explodes_is_refused_and_harms_nothing(tool):
             tool.ask("constrain", regex="(((a|b.){1,100}c){1,100}d){1,100}")
     tool.ask("constrain", choice=["yes"])
     assert tool.allows("yes")
+
+
+@pytest.mark.full
+def test_a_grammar_that_would_slow_every_step_is_refused(tool):
+    tool.load(vocabulary.qwen())
+    with pytest.raises(Refused, match="too complex to follow"):
+        tool.ask("constrain", schema={"anyOf": [{"type": "string", "maxLength": 100 + i} for i in range(1000)]})
 
 
 @pytest.mark.full

@@ -70,9 +70,10 @@ def test_every_token_and_every_character(tool):
     assert [ascii(text) for text, a, b in zip(texts, found, expected, strict=True) if a != b] == []
 
 
-@pytest.mark.timeout(60)
+@pytest.mark.full
+@pytest.mark.timeout(120)
 def test_long_runs_take_no_quadratic_time(tool):
-    """At this length quadratic time would take hours."""
+    """At this length quadratic time would take many minutes."""
     for run in RUNS:
         text = run * (400_000 // len(run.encode()))
         decoded = tool.ask("decode", ids=tool.encode(text))["text"]

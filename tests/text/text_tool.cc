@@ -165,20 +165,23 @@ class TextTool {
     return row[token / 32] >> token % 32 & 1;
   }
 
-  // A model that writes whatever the masks allow, with a taste for the `favourites`, until it ends its reply.
+  // A model that writes whatever the masks allow, with a taste for the `favourites` and the `phrase`, until
+  // it ends its reply.
   absl::Status Babble(const Json& request, Json& answer) {
     std::mt19937 random(request["seed"].get<int>());
-    const Ids favourites = request["favourites"], ends = tokenizer_->EndTokens();
+    const Ids favourites = request["favourites"], phrase = request["phrase"], ends = tokenizer_->EndTokens();
     const size_t limit = request["limit"];
     masks_->Admit(0, constraint_, {});
     Ids ids;
+    size_t spoken = phrase.size();
     bool ended = false;
     while (!ended && ids.size() < limit) {
       ABSL_ASSIGN_OR_RETURN(const auto rows, Fill({}));
       const auto draw = [&](bool picky) -> int32_t {
         return picky ? favourites[random() % favourites.size()] : random() % tokenizer_->size();
       };
-      int32_t token = -1;
+      if (spoken == phrase.size() && random() % 32 == 0) spoken = 0;
+      int32_t token = spoken < phrase.size() ? phrase[spoken++] : -1;
       for (int tries = random() % 4 == 0 ? 0 : 24; token < 0 || !Allows(rows[0], token); --tries)
         token = draw(tries > 0);
       ids.push_back(token);
