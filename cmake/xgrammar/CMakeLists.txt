@@ -1,7 +1,7 @@
 # xgrammar is not packaged as a C++ library, so it is built from its source package, whose checksum pip checks.
 set(XGRAMMAR_SOURCE_DIR ${CMAKE_CURRENT_BINARY_DIR}/xgrammar-0.2.9 CACHE PATH "An unpacked xgrammar 0.2.9")
 if(NOT EXISTS ${XGRAMMAR_SOURCE_DIR})
-  find_program(PIP pip REQUIRED)
+  find_program(PIP pip HINTS ${PROJECT_SOURCE_DIR}/.env/fetch/bin NO_CACHE REQUIRED)
   execute_process(
     COMMAND ${PIP} download --quiet --no-deps --no-build-isolation --dest ${CMAKE_CURRENT_BINARY_DIR}
             --requirement ${CMAKE_CURRENT_SOURCE_DIR}/requirements.txt
