@@ -10,14 +10,16 @@ namespace {
 
 // Workers record a graph for each depth, and a fourth draft is seldom right to stop at.
 constexpr std::array kDepths = {0, 1, 2, 3, 5};
-constexpr double kAssumedDraftCost = 0.12;  // in plain steps, until measured
+constexpr double kAssumedDraftCost = 0.75;  // in plain steps: drafts do not pay until measured
 constexpr double kRequiredGain = 1.03;      // over a plain step
+constexpr double kDoubt = 0.7;              // a comparison's error, for each unit of jitter
 constexpr double kFade = 1 - 1.0 / 48;      // of acceptance counts, in each step
 
 constexpr int kProbeSteps = 2;
 constexpr double kProbeShare = 0.01;  // of decode time
 constexpr double kFirstCredit = 1.5;
-constexpr double kMinProbeLoss = 0.15;
+constexpr double kMinProbeLoss = 0.1;
+constexpr int kComparisonsKept = 8;
 
 constexpr int kSmallestVocabulary = 32768;
 constexpr int kTokensPerChoice = 128;
@@ -31,8 +33,11 @@ DraftDepth::Load& DraftDepth::LoadFor(int batch) {
   if (loads_[index]) return *loads_[index];
   Load load = {.credit = kFirstCredit};
   for (int depth = 0; depth <= kMaxDrafts; ++depth) load.costs[depth] = 1 + kAssumedDraftCost * depth;
-  for (int smaller = 0; smaller < index; ++smaller) {
-    if (loads_[smaller]) load.costs = loads_[smaller]->costs;
+  int nearest = loads_.size();
+  for (int other = 0; other < loads_.size(); ++other) {
+    if (!loads_[other] || std::abs(other - index) > nearest) continue;
+    nearest = std::abs(other - index);
+    load.costs = loads_[other]->costs;
   }
   return loads_[index].emplace(load);
 }
@@ -63,26 +68,31 @@ int DraftDepth::Choose(int batch, int limit) {
   }
 
   const ByDepth tokens = ExpectedTokens();
+  // Drafts must win by more than the error of their measured cost.
   const auto speed = [&](int depth) {
-    return tokens[depth] / load.costs[depth] / (depth > 0 ? kRequiredGain : 1);
+    const double doubt = kDoubt * jitter_ / std::sqrt(1 + load.comparisons[depth]);
+    return tokens[depth] / load.costs[depth] / (depth > 0 ? kRequiredGain + doubt : 1);
   };
   const int choices = std::ranges::upper_bound(kDepths, limit) - kDepths.begin();
   const int best_index =
       std::ranges::max_element(kDepths.begin(), kDepths.begin() + choices, {}, speed) - kDepths.begin();
   const int best = kDepths[best_index];
 
-  // No drafts and the two neighbours are tried in turn, each once the time that it loses has been saved up.
+  // No drafts and the two neighbours are each tried once the time that it loses has been saved up.
+  const auto price = [&](int depth) {
+    return kProbeSteps *
+           std::max(load.costs[depth] / load.costs[best] - tokens[depth] / tokens[best], kMinProbeLoss);
+  };
+  const auto urgency = [&](int depth) { return (steps_ - load.last_run[depth]) / price(depth); };
   int rival = best;
   for (const int index : {0, best_index - 1, best_index + 1}) {
     if (index < 0 || index >= choices || index == best_index) continue;
-    if (rival == best || load.last_run[kDepths[index]] < load.last_run[rival]) rival = kDepths[index];
+    if (rival == best || urgency(kDepths[index]) > urgency(rival)) rival = kDepths[index];
   }
-  const double loss = load.costs[rival] / load.costs[best] - tokens[rival] / tokens[best];
-  const double price = kProbeSteps * std::max(loss, kMinProbeLoss);
   load.credit += kProbeShare;
   const bool comparable = run_.depth == best && run_.steps >= kProbeSteps;
-  if (load.credit < price || !comparable) return run(best);
-  load.credit -= price;
+  if (load.credit < price(rival) || !comparable) return run(best);
+  load.credit -= price(rival);
   probe_depth_ = rival;
   probe_steps_left_ = kProbeSteps - 1;
   return run(rival);
@@ -114,6 +124,9 @@ void DraftDepth::ObserveTime(const DraftTally& tally) {
     run_ = {.batch = tally.batch, .depth = tally.drafts};
   }
   run_.latest_seconds[run_.steps++ % run_.latest_seconds.size()] = tally.seconds;
+  if (run_.steps >= 2) {
+    jitter_ = std::lerp(jitter_, std::abs(std::log(run_.latest_seconds[0] / run_.latest_seconds[1])), 0.1);
+  }
   if (run_.steps == kProbeSteps && previous_run_.steps >= kProbeSteps) CompareRuns();
 }
 
@@ -127,10 +140,11 @@ void DraftDepth::CompareRuns() {
                  std::min(1.0, extreme), std::max(1.0, extreme));
   Load& load = LoadFor(run_.batch);
   ByDepth& costs = load.costs;
-  costs[depth] = std::lerp(costs[depth], ratio * costs[base], load.measured[depth] ? 0.3 : 1.0);
-  load.measured[depth] = load.measured[base] = true;
+  load.comparisons[base] = std::max(load.comparisons[base], 1);
+  load.comparisons[depth] = std::min(load.comparisons[depth] + 1, kComparisonsKept);
+  costs[depth] *= std::pow(ratio * costs[base] / costs[depth], 1.0 / load.comparisons[depth]);
   for (int other = 0; other <= kMaxDrafts; ++other) {
-    if (load.measured[other]) continue;
+    if (load.comparisons[other] > 0) continue;
     const double on_the_line = std::lerp(costs[base], costs[depth], 1.0 * (other - base) / (depth - base));
     costs[other] = std::max(on_the_line, costs[base] * std::min(1.0, (1.0 + other) / (1 + base)));
   }

@@ -30,8 +30,8 @@ class DraftDepth {
 
   // Batches of about one size.
   struct Load {
-    ByDepth costs;  // step times, meaningful only as ratios
-    std::array<bool, kMaxDrafts + 1> measured = {};
+    ByDepth costs;                                     // step times, meaningful only as ratios
+    std::array<int, kMaxDrafts + 1> comparisons = {};  // that each cost is the mean of
     std::array<int64_t, kMaxDrafts + 1> last_run = {};
     double credit = 0;  // steps' worth of time that may be spent on trying other depths
   };
@@ -63,6 +63,7 @@ class DraftDepth {
   // that ran just before it.
   Run run_;
   Run previous_run_;
+  double jitter_ = 0;  // by how much like steps differ, as a log of the ratio
 };
 
 // Low ids are the common tokens, so a draft that reads only the first rows of the output head loses little

@@ -13,7 +13,8 @@ namespace {
 struct Machine {
   int batch;
   double acceptance;
-  double draft_cost;  // in plain steps
+  double draft_cost;     // in plain steps
+  double noise = 0.025;  // the mean share by which other work lengthens a step
 
   double Speedup(int drafts) const {
     double tokens = 0;
@@ -41,8 +42,8 @@ double Efficiency(DraftDepth& policy, const Machine& machine, int steps) {
       ++tally.rows_by_accepted[accepted];
     }
     const double cost = 1 + machine.draft_cost * tally.drafts;
-    tally.seconds =
-        cost * (1 + 2.0 * step / steps) * (1 + 0.05 * unit(random)) * (unit(random) < 0.02 ? 3 : 1);
+    tally.seconds = cost * (1 + 2.0 * step / steps) * (1 - machine.noise * std::log1p(-unit(random))) *
+                    (unit(random) < 0.02 ? 3 : 1);
     seconds += cost;
     plain_steps += machine.Speedup(tally.drafts) * cost;
     in_flight.push_back(tally);
@@ -65,6 +66,13 @@ TEST(DraftDepth, ComesCloseToTheBestFixedDepthAndHardlyEverLoses) {
             << batch << " " << acceptance << " " << draft_cost;
       }
     }
+  }
+}
+
+TEST(DraftDepth, IsNotMisledByABusyMachine) {
+  for (const Machine& machine : {Machine{32, 0.7, 1.1, /*noise=*/1}, Machine{1, 0.8, 0.1, /*noise=*/1}}) {
+    DraftDepth policy;
+    EXPECT_GT(Efficiency(policy, machine, 10000), 0.93) << machine.batch;
   }
 }
 
