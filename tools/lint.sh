@@ -9,9 +9,10 @@ ruff check --quiet
 ruff format --check --quiet
 git ls-files -z '*.py' ':!tests' | xargs -0 mypy --scripts-are-modules
 
-# The .cu files are covered as the host-fiber build compiles them. Clang borrows GCC's library headers.
-git ls-files -z '*.cc' '*.cu' | grep -zFf <(sed -n "s|.*\"file\": \"$PWD/\(.*\)\".*|\1|p" build/compile_commands.json) |
-  xargs -0 -n 1 -P "$(nproc)" clang-tidy -p build --quiet \
+# Our own translation units: the .cu files as the host-fiber build compiles them, and unity groups whole.
+# Clang borrows GCC's library headers.
+sed -n 's|.*"file": "\(.*\)".*|\1|p' build/compile_commands.json | grep -vE '/build/(cmake|generated)/' | sort -u |
+  xargs -d '\n' -n 1 -P "$(nproc)" clang-tidy -p build --quiet \
     --extra-arg=--gcc-install-dir="$(dirname "$(g++ -print-libgcc-file-name)")" \
     --extra-arg=-isystem"$(dirname "$(command -v g++)")/../include" \
     --extra-arg=--sysroot="$(g++ -print-sysroot)" --extra-arg=-w
