@@ -10,7 +10,8 @@
 #include "absl/status/status_macros.h"
 
 // xgrammar's own serialisation repeats the whole automaton for every rule, and spells masks out in decimal: a
-// hundred properties take most of a second to read back. So the automaton is written once here, and masks as they are.
+// hundred properties take most of a second to read back. So the automaton is written once here, and masks as
+// they are.
 namespace mekong::checkpoint {
 namespace {
 
@@ -56,7 +57,8 @@ struct Reader {
 
 void PutMask(const AdaptiveTokenMask& mask, Writer& out) {
   out.Put(mask.store_type);
-  for (const auto* list : {&mask.accepted_indices, &mask.rejected_indices, &mask.uncertain_indices}) out.PutList(*list);
+  for (const auto* list : {&mask.accepted_indices, &mask.rejected_indices, &mask.uncertain_indices})
+    out.PutList(*list);
   if (mask.store_type != AdaptiveTokenMask::StoreType::kAcceptedBitset) return;
   std::vector<uint32_t> words(DynamicBitset::GetBufferSize(mask.accepted_bitset.Size()));
   DynamicBitset(mask.accepted_bitset.Size(), words.data()) |= mask.accepted_bitset;
@@ -78,7 +80,8 @@ AdaptiveTokenMask GetMask(int vocabulary_size, Reader& in) {
 
 std::string Compress(std::string_view bytes) {
   std::string packed(ZSTD_compressBound(bytes.size()), '\0');
-  const size_t size = ZSTD_compress(packed.data(), packed.size(), bytes.data(), bytes.size(), ZSTD_CLEVEL_DEFAULT);
+  const size_t size =
+      ZSTD_compress(packed.data(), packed.size(), bytes.data(), bytes.size(), ZSTD_CLEVEL_DEFAULT);
   if (ZSTD_isError(size)) throw std::bad_alloc();
   packed.resize(size);
   return packed;
@@ -122,7 +125,8 @@ std::string PackGrammar(xgrammar::CompiledGrammar compiled) {
   compiled->grammar->optimized = false;
   out.PutList(compiled->grammar.SerializeJSON());
   for (const auto& rule : automata) {
-    out.Put(RuleSizes{rule->GetFsm().GetStart(), static_cast<int32_t>(rule->GetEdgeNum()), static_cast<int32_t>(rule->GetNodeNum())});
+    out.Put(RuleSizes{rule->GetFsm().GetStart(), static_cast<int32_t>(rule->GetEdgeNum()),
+                      static_cast<int32_t>(rule->GetNodeNum())});
     out.PutList(rule->GetFsm().GetEnds());
   }
   for (const auto& [state, mask] : compiled->adaptive_token_mask_cache) {
@@ -132,14 +136,17 @@ std::string PackGrammar(xgrammar::CompiledGrammar compiled) {
   return Compress(out.bytes);
 }
 
-absl::StatusOr<xgrammar::CompiledGrammar> UnpackGrammar(std::string_view packed, const xgrammar::TokenizerInfo& vocabulary) {
+absl::StatusOr<xgrammar::CompiledGrammar> UnpackGrammar(std::string_view packed,
+                                                        const xgrammar::TokenizerInfo& vocabulary) {
   ABSL_ASSIGN_OR_RETURN(const std::string bytes, Decompress(packed));
   Reader in{bytes};
-  if (in.Get<int32_t>() != vocabulary.GetVocabSize()) return absl::InternalError("the grammar was compiled for another vocabulary");
+  if (in.Get<int32_t>() != vocabulary.GetVocabSize())
+    return absl::InternalError("the grammar was compiled for another vocabulary");
   auto grammar = std::get<xgrammar::Grammar>(xgrammar::Grammar::DeserializeJSON(in.GetList<std::string>()));
   for (int rule = 0; rule < grammar->NumRules(); ++rule) {
     const auto sizes = in.Get<RuleSizes>();
-    const xgrammar::CompactFSMWithStartEnd automaton(grammar->complete_fsm, sizes.start, in.GetList<std::vector<int32_t>>());
+    const xgrammar::CompactFSMWithStartEnd automaton(grammar->complete_fsm, sizes.start,
+                                                     in.GetList<std::vector<int32_t>>());
     grammar->per_rule_fsms.emplace_back(std::in_place, automaton, sizes.edges, sizes.nodes);
   }
   grammar->optimized = true;

@@ -25,6 +25,7 @@ void FillMask(xgrammar::GrammarMatcher& matcher, int token_count, std::span<uint
 
 // The grammar with its precomputed masks, compressed. `compiled` is of no use afterwards.
 std::string PackGrammar(xgrammar::CompiledGrammar compiled);
-absl::StatusOr<xgrammar::CompiledGrammar> UnpackGrammar(std::string_view packed, const xgrammar::TokenizerInfo& vocabulary);
+absl::StatusOr<xgrammar::CompiledGrammar> UnpackGrammar(std::string_view packed,
+                                                        const xgrammar::TokenizerInfo& vocabulary);
 
 }  // namespace mekong::checkpoint

@@ -11,6 +11,7 @@ import uuid
 from typing import Annotated, Literal
 
 import jsonschema
+import psutil
 import pydantic
 import pytest
 from pydantic import BaseModel, Field
@@ -116,6 +117,7 @@ VALUE_SCHEMAS = {
         "minItems": 3,
     },
     "unanchored": {"type": "string", "pattern": r"a\d|^b+$"},
+    "unanchored_bounded": {"type": "string", "pattern": r"x\d+", "minLength": 3, "maxLength": 9},
     "counted": {"type": "array", "items": {"type": "integer"}, "minItems": 2, "maxItems": 300},
 }
 
@@ -365,3 +367,31 @@ def test_with_qwens_vocabulary(tool, value):
     for reply in babble(tool, 4, limit=3000, schema=schema):
         validate(json.loads(reply.content), schema)
     assert tool.allows(spelled(value))
+
+
+@pytest.mark.manual
+def test_benchmark(tool):
+    """Prints CPU times: pytest -m manual -s -k test_benchmark tests/text"""
+    tool.load(vocabulary.qwen())
+    tool.ask("constrain", choice=["so that the vocabulary is ready"])
+    tools = [
+        function(f"tool_{i}", {"properties": {f"{i}_{k}": {"type": "string"} for k in range(10)}}) for i in range(128)
+    ]
+    call = "<function=tool_7>\n<parameter=7_3>\nSome words, and more.\n</parameter>\n</function>"
+    cases = {
+        "any JSON object": ({"json_object": True}, spelled(PERSON)),
+        "a schema of 12 properties": ({"schema": SCHEMAS["person"]}, spelled(PERSON)),
+        "128 tools, one required": ({"tools": tools, "tool_choice": "required"}, f"<tool_call>\n{call}\n</tool_call>"),
+    }
+    process = psutil.Process(tool.process.pid)
+    for name, (request, reply) in cases.items():
+        before = process.cpu_times()
+        size = tool.ask("constrain", **request)["bytes"]
+        user, system, child_user, child_system, _ = (b - a for a, b in zip(before, process.cpu_times(), strict=True))
+        ids = tool.encode(reply)
+        masks = tool.masks(ids)
+        assert masks["allowed"]
+        print(
+            f"\n{name}: compiles in {child_user + child_system:.2f} s to {size // 1024} KiB,",
+            f"unpacks in {user + system:.2f} s, {masks['seconds'] / len(ids) * 1e6:.0f} us a mask",
+        )

@@ -162,6 +162,7 @@ bool AreExclusive(const Json& root, const Json& a, const Json& b) {
   const unsigned common_types = TypesOf(root, a) & TypesOf(root, b);
   if (common_types == 0 || HaveOtherValues(root, a, b)) return true;
   const Json &object = Resolved(root, a), &other = Resolved(root, b);
+  if (Member(object, "type").is_array() || Member(other, "type").is_array()) return false;
   for (const auto& [name, part] : Member(object, "properties").items()) {
     if (IsAlwaysWritten(root, object, name) && IsAlwaysWritten(root, other, name) &&
         HaveOtherValues(root, part, Member(Member(other, "properties"), name))) {

@@ -48,11 +48,11 @@ std::string WithoutLookahead(const std::string& pattern) {
 }
 
 // Nothing if the schema has neither a pattern nor a known format.
-std::optional<Sequence> ShapeOf(const Json& schema) {
+std::optional<Sequence> ShapeOf(const Json& schema, Match match) {
   if (const Json& pattern = Member(schema, "pattern"); !pattern.is_null()) {
     try {
       if (!pattern.is_string()) Refuse("it must be a string");
-      return ParseRegex(WithoutLookahead(pattern), Match::kAnywhere);
+      return ParseRegex(WithoutLookahead(pattern), match);
     } catch (const std::invalid_argument& error) {
       Refuse("`pattern` ", pattern.dump().substr(0, 100), ": ", error.what());
     }
@@ -204,10 +204,13 @@ std::string FreeString(Spelling spelling, Rules& rules) {
 
 std::string StringGrammar(const Json& schema, Spelling spelling, Rules& rules) {
   const Counts length = CountsOf(schema, "minLength", "maxLength");
-  if (std::optional<Sequence> shape = ShapeOf(schema)) {
-    if (!LimitLength(*shape, length))
+  // A pattern without anchors may be easier to bound where it has to match the whole string.
+  for (const Match match : {Match::kAnywhere, Match::kWhole}) {
+    std::optional<Sequence> shape = ShapeOf(schema, match);
+    if (!shape) break;
+    if (LimitLength(*shape, length)) return ShapedString(*shape, spelling, rules);
+    if (match == Match::kWhole)
       Refuse("`minLength` and `maxLength` cannot be enforced together with this pattern or format");
-    return ShapedString(*shape, spelling, rules);
   }
   if (length.max == kUnbounded && length.min <= kMaxSpelledLength) {
     std::string start = Literal(Opener(spelling));

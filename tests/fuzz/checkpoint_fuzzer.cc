@@ -1,0 +1,48 @@
+// The input is a config.json, an index of shards, and the header of a safetensors file.
+#include <unistd.h>
+
+#include <fstream>
+
+#include "absl/strings/str_cat.h"
+#include "checkpoint/config.h"
+#include "checkpoint/safetensors.h"
+
+namespace mekong::checkpoint {
+namespace {
+
+struct ScratchFolder {
+  ScratchFolder() { std::filesystem::create_directory(path); }
+  ~ScratchFolder() { std::filesystem::remove_all(path); }
+
+  const std::filesystem::path path =
+      std::filesystem::temp_directory_path() / absl::StrCat("mekong-fuzz-", getpid());
+};
+
+void Check(std::string_view input) {
+  static const ScratchFolder kFolder;
+  const std::filesystem::path& folder = kFolder.path;
+  std::ofstream(folder / "config.json") << input;
+  ReadConfig(folder).IgnoreError();
+
+  std::filesystem::rename(folder / "config.json", folder / kIndexFile);
+  WeightFiles(folder, /*has_single=*/false).IgnoreError();
+  std::filesystem::remove(folder / kIndexFile);
+
+  const uint64_t size = input.size();
+  std::ofstream(folder / kWeightsFile).write(reinterpret_cast<const char*>(&size), sizeof size)
+      << input << std::string(64, 'x');
+  const absl::StatusOr<StoredTensors> tensors = OpenTensors(folder);
+  if (!tensors.ok()) return;
+  for (const auto& [name, tensor] : *tensors) {
+    if (tensor.bytes > 0 && tensor.type != StoredTensor::Type::kOther)
+      tensor.ReadFloats({0, 1}, {0, tensor.columns()}).IgnoreError();
+  }
+}
+
+}  // namespace
+}  // namespace mekong::checkpoint
+
+extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
+  mekong::checkpoint::Check({data, size});
+  return 0;
+}
