@@ -20,7 +20,7 @@ for program in "${programs[@]}"; do
   # shellcheck disable=SC2016 # the loader expands these
   patchelf --force-rpath --set-rpath '$ORIGIN/../lib:$ORIGIN/../../lib' "$pack/build/$program"
   ldd "build-cuda/$program"
-done | awk '$3 ~ /\.env\/build\// { print $3 }' | sort -u | xargs cp -t "$pack/build/lib" --update=none
+done | awk '$3 ~ /\.env\/build\// { print $3 }' | sort -u | xargs cp -t "$pack/build/lib"
 strip --strip-unneeded "$pack"/build/lib/*
 
 pip install --quiet --no-deps --no-compile --target "$pack/packages" --only-binary :all: --platform any \
