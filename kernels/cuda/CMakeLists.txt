@@ -9,9 +9,9 @@ if(NOT MEKONG_CUDA)
 endif()
 
 # NCCL lies in the toolkit, beside it (conda-forge), or among the system's libraries.
-cmake_path(GET CUDAToolkit_BIN_DIR PARENT_PATH toolkit)
-find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ${toolkit}/include REQUIRED)
-find_library(NCCL_LIBRARY nccl HINTS ${CUDAToolkit_LIBRARY_DIR} ${toolkit}/lib REQUIRED)
+cmake_path(SET prefix NORMALIZE ${CMAKE_CUDA_COMPILER}/../..)
+find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ${prefix}include REQUIRED)
+find_library(NCCL_LIBRARY nccl HINTS ${CUDAToolkit_LIBRARY_DIR} ${prefix}lib REQUIRED)
 
 mekong_library(kernels_cuda SOURCES ${MEKONG_CUDA_SOURCES} DEPS CUDA::cudart_static CUDA::nvtx3 ${NCCL_LIBRARY})
 # Searched last, so that no other header of that folder hides one of the build environment's.

@@ -20,7 +20,8 @@ set_property(SOURCE ${kernels} PROPERTY COMPILE_OPTIONS
   ${fast_options} -O1 -Wno-unknown-pragmas -fsanitize=alignment -fsanitize-trap=alignment)
 
 if(MEKONG_FIBERS_ASAN)
-  target_compile_options(mekong_kernels_fibers PRIVATE -fsanitize=address -g1)
+  # The sanitizer's own stack frames would not survive the switches between fibers.
+  target_compile_options(mekong_kernels_fibers PRIVATE -fsanitize=address --param=asan-use-after-return=0 -g1)
   # Under the sanitizer, Abseil's tables would have another layout than in its library.
   set(with_tables ${MEKONG_CUDA_SOURCES})
   list(FILTER with_tables INCLUDE REGEX "\\.cc$")

@@ -11,7 +11,7 @@ staging=$(mktemp -d)
 trap 'rm -rf "$staging"' EXIT
 pack=$staging/mekong-gpu-check
 mkdir -p "$pack"/build/{bin,lib,tests/bin} dist
-git ls-files -z pyproject.toml demo/model 'tests/support/*.py' 'tests/gpu/*.py' tests/gpu/one_gpu_worker.sh |
+git ls-files -z pyproject.toml demo/model ':!*.safetensors' 'tests/support/*.py' 'tests/gpu/*.py' tests/gpu/one_gpu_worker.sh |
   xargs -0 cp --parents -t "$pack"
 
 # The host brings its own C library, CUDA driver and NCCL.

@@ -89,3 +89,4 @@ def test_a_reply_has_the_same_bits_whatever_else_runs(backend):
             streams = [ask(server, seed) for seed in range(1 if cached_tokens else 7)]
             (crowded,), *_ = [server.join(stream) for stream in streams]
             assert crowded.logprobs == alone.logprobs
+            assert crowded.usage.cached_tokens == cached_tokens
