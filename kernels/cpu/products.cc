@@ -20,6 +20,9 @@ namespace {
 // Rows whose results are stored together, while the next ones' products hide the cache misses.
 constexpr int kRowsPerGroup = 4 * kTileRows;
 
+// Bytes: enough to cover memory's latency, and within the first-level cache.
+constexpr int64_t kLeastLookAhead = 20 << 10;
+
 // A panel is taken in slices of so many columns: each is multiplied by all rows while the next is fetched.
 int SliceColumns(WeightFormat format, int rows) {
   if (format == WeightFormat::kFp8) return kScaleBlock;
@@ -66,7 +69,7 @@ void MultiplyBlock(const Product& product, int panel, int first_row, int rows, S
   for (int column = 0; column < shape.columns; column += slice_columns) {
     const int columns = std::min(slice_columns, shape.columns - column);
     const int64_t bytes = PanelBytes(shape.format, columns);
-    Upcoming next = {slice + bytes, bytes};
+    Upcoming next = {slice + std::max(bytes, kLeastLookAhead), bytes};
     PanelProduct step = {.panel = reinterpret_cast<const Bf16*>(slice), .accumulate = column > 0};
     if (shape.format == WeightFormat::kFp8) {
       // Widening takes about as long as multiplying by two rows.
