@@ -4,8 +4,6 @@
 #include <cpp/grammar_impl.h>
 #include <zstd.h>
 
-#include <cstring>
-
 #include "absl/log/check.h"
 #include "absl/status/status_macros.h"
 
@@ -41,7 +39,7 @@ struct Reader {
   T Get() {
     CHECK_GE(rest.size(), sizeof(T));
     T value;
-    std::memcpy(&value, rest.data(), sizeof value);
+    rest.copy(reinterpret_cast<char*>(&value), sizeof value);
     rest.remove_prefix(sizeof value);
     return value;
   }

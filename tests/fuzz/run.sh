@@ -19,6 +19,6 @@ ninja -C build-fuzz -j "${MEKONG_JOBS:-$(nproc)}" "${names[@]/%/_fuzzer}"
 python -m tests.fuzz.seeds build-fuzz/corpus
 
 for name in "${names[@]}"; do
-  "build-fuzz/bin/${name}_fuzzer" -max_total_time="$seconds" -timeout=20 -verbosity=0 -print_final_stats=1 \
+  "build-fuzz/bin/${name}_fuzzer" -max_total_time="$seconds" -timeout=20 -verbosity=0 -print_funcs=0 -print_final_stats=1 \
     -artifact_prefix=build-fuzz/ "build-fuzz/corpus/$name"
 done

@@ -87,7 +87,7 @@ Json IntersectKeyword(std::string_view keyword, Json a, const Json& b) {
 
 const Json& Resolved(const Json& root, const Json& schema) {
   const Json* target = ResolveReference(root, Member(schema, "$ref"));
-  return target ? *target : schema;
+  return *(target ? target : &schema);
 }
 
 // Null unless the schema lists its values.

@@ -37,10 +37,7 @@ bool HasType(const Json& value, const Json& names) {
   return Lists(names, value.type_name()) || (whole && Lists(names, "integer"));
 }
 
-const Json& OrAnything(const Json& schema) {
-  static const Json kAnything = true;
-  return schema.is_null() ? kAnything : schema;
-}
+Json OrAnything(const Json& schema) { return schema.is_null() ? Json(true) : schema; }
 
 class SchemaWriter {
  public:
@@ -177,9 +174,8 @@ class SchemaWriter {
               counts.max < kUnbounded ? counts.max - fixed : kUnbounded};
     if (rest == false || (rest.is_null() && fixed > 0)) counts.max = counts.min;
 
-    std::vector<std::string> items;
-    for (int64_t i = 0; i < fixed; ++i) items.push_back(Write(prefix[i], Form::kJson));
-    const std::string head = absl::StrJoin(items, Seq("", kComma, ""));
+    std::string head;
+    for (int64_t i = 0; i < fixed; ++i) head += Seq("", i > 0 ? kComma : "", Write(prefix[i], Form::kJson));
     if (counts.max == 0) return head;
     const std::string item = Write(OrAnything(rest), Form::kJson);
     return fixed == 0 ? Repeated(item, kComma, counts)

@@ -58,7 +58,8 @@ List Split(const SourcedText& text, const Value& separator, int64_t limit) {
   if (!at_spaces && mark.empty()) throw Error("the separator is empty");
   List parts;
   for (std::string_view rest = text.bytes();;) {
-    if (at_spaces && (rest = Strip(rest, Ends::kLeft)).empty()) return parts;
+    if (at_spaces) rest = Strip(rest, Ends::kLeft);
+    if (at_spaces && rest.empty()) return parts;
     const size_t end = std::ssize(parts) == limit ? rest.npos : at_spaces ? FindSpace(rest) : rest.find(mark);
     parts.emplace_back(PartOf(text, rest.substr(0, end)));
     CheckSize(parts.size() * sizeof(SourcedText));

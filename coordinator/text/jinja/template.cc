@@ -58,7 +58,8 @@ class Interpreter {
   enum class Flow { kNext, kBreak, kContinue };
 
   void Charge(int64_t steps) {
-    if ((steps_left_ -= steps) < 0) throw Error("rendering takes too many steps");
+    steps_left_ -= steps;
+    if (steps_left_ < 0) throw Error("rendering takes too many steps");
   }
   Value Charged(Value value) {
     Charge(value.size() / kBytesPerStep);
