@@ -29,7 +29,7 @@ def test_with_drafts_in_a_batch_and_through_a_workers_death():
         streams = [Stream(server, **request(seed)) for seed in range(3)]
         wait_for(lambda: all(stream.tokens() > 20 for stream in streams))
         assert any(stream.is_open() for stream in streams)
-        local_workers(server.process)[0].kill()
+        local_workers(server)[0].kill()
         replies = [stream.reply() for stream in streams]
     assert [bits(reply) for reply in replies] == [bits(reply) for reply in alone]
     assert sum(reply.usage.accepted_draft_tokens for reply in replies) > 0
