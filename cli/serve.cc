@@ -138,7 +138,7 @@ CLI::Option* AddModelFlags(CLI::App& app, ServerOptions& options) {
       ->check(CLI::Range(2, 1 << 24));
   app.add_option("--rope-scaling", options.rope_scaling, R"(Such as {"rope_type": "yarn", "factor": 4})")
       ->type_name("JSON");
-  app.add_option("--speculate", options.speculate, "MTP drafts in each step. Default: as many as pay")
+  app.add_option("--speculate", options.speculate, "Drafts in each step. Default: as many as pay")
       ->check(CLI::Range(0, 5));
   app.add_option("--cache-gib", options.cache_gib,
                  "Each worker's KV and state memory. Default: from what is free")

@@ -168,8 +168,6 @@ class ServerImpl final : public Server, private Membership::Owner {
             .ranks = membership ? membership->Ranks() : std::vector<RankStatus>(options_.tp)};
   }
 
-  std::optional<int> Speculation() const { return model_.checkpoint.shape.mtp() ? options_.speculate : 0; }
-
   wire::Assignment AssignmentFor(wire::DeviceType device) override {
     const wire::ModelShape& shape = *assignment_.mutable_shape() = model_.checkpoint.shape;
     assignment_.set_device(device);
@@ -180,7 +178,7 @@ class ServerImpl final : public Server, private Membership::Owner {
                        .max_model_len = model_.max_length,
                        .token_count = std::min(model_.tokenizer->size(), shape.vocab_size()),
                        .slots = options_.max_num_seqs,
-                       .speculate = Speculation(),
+                       .speculate = options_.speculate,
                        .max_prefill_tokens = options_.max_prefill_tokens});
     assignment_.set_threads(options_.threads.value_or(0));
     if (options_.cache_gib) assignment_.set_cache_bytes(Bytes(*options_.cache_gib));
@@ -191,12 +189,12 @@ class ServerImpl final : public Server, private Membership::Owner {
   // The engine's limits depend on the device, which only the workers know.
   void StartEngine() {
     LOG_IF(INFO, !model_.checkpoint.shape.mtp() && options_.speculate != 0)
-        << "this checkpoint has no MTP weights, so speculation is off";
+        << "this checkpoint has no MTP weights, so drafts come only from repeats of earlier text";
     engine_ =
         std::make_unique<Engine>(EngineOptions{.limits = assignment_.limits(),
                                                .pages_per_state = model_.plan.pages_per_state(),
                                                .prefix_cache = options_.prefix_cache,
-                                               .speculate = Speculation(),
+                                               .speculate = options_.speculate,
                                                .max_open_requests = options_.max_queue,
                                                .recovery_timeout = absl::Seconds(options_.recovery_timeout)},
                                  *membership_);

@@ -99,7 +99,7 @@ class PrometheusMetrics final : public Metrics {
     counter("mekong_cached_prompt_tokens_total", "Those found in the prefix cache",
             engine.cached_prompt_tokens);
     counter("mekong_generated_tokens_total", "Reply tokens", engine.generated_tokens);
-    counter("mekong_draft_tokens_total", "Tokens that the MTP head guessed", engine.draft_tokens);
+    counter("mekong_draft_tokens_total", "Tokens that speculation guessed", engine.draft_tokens);
     counter("mekong_accepted_draft_tokens_total", "Those that it guessed right",
             engine.accepted_draft_tokens);
     counter("mekong_steps_total", "Steps of the group", engine.steps);

@@ -1,6 +1,7 @@
 """A request's tokens and logprobs do not depend on anything else that the server does."""
 
 import types
+from dataclasses import replace
 
 import pytest
 
@@ -16,7 +17,7 @@ from tests.engine.workload import (
     together,
     total,
 )
-from tests.support.checkpoints import LLAMA, checkpoint
+from tests.support.checkpoints import DENSE, LLAMA, checkpoint
 from tests.support.cluster import metrics
 from tests.support.server import BIN, Server
 
@@ -109,6 +110,19 @@ def test_an_attention_only_model():
         actual = [run(server, requests[0]), *together(server, requests[1:])]
     assert_same_bits(actual, expected)
     assert [reply.usage.cached_tokens for (reply,) in actual] == [0, 256, 128, 128, 64, 0]
+    assert total(actual, "draft_tokens") > 0
+
+
+def test_a_recurrent_model_without_an_mtp_head_drafts_from_repeats():
+    model = ("--model", checkpoint(replace(DENSE, mtp=False)), "--threads", 1)
+    fields = request([7, 8, 9], 0, max_tokens=60) | {"logit_bias": {7: 100, 8: 100}}
+    with Server(*model, *ALONE) as server:
+        expected = one_by_one(server, [fields])
+    with Server(*model, "--speculate", 3) as server:
+        actual = one_by_one(server, [fields])
+        assert server.log().count("no MTP weights") == 1
+    assert_same_bits(actual, expected)
+    assert total(actual, "accepted_draft_tokens") > 0
 
 
 @pytest.mark.full
