@@ -12,6 +12,8 @@ namespace {
 
 using Phase = Sequence::Phase;
 
+// Each admission carries its prompt and its grammar. Heartbeats wait while a step is sent.
+constexpr size_t kEnoughAdmissionBytes = 32 << 20;
 constexpr int kMaxSnapshotsPerStep = 64;
 constexpr int kMaxPassedOver = 16;  // waiting sequences, in one step
 constexpr int kForkLookahead = 4;   // waiting prompts that a chunk is compared with
@@ -91,6 +93,7 @@ void StepBuilder::AdmitWaiting() {
     Sequence& sequence = **next;
     // A preempted sequence's last tokens must be in before it starts again.
     if (sequence.steps_ahead > 0 || !roster_.HasSlotFor(sequence)) return;
+    if (admission_bytes_ >= kEnoughAdmissionBytes) return;
     std::optional<PrefixCache::Match> match;
     if (MayJoinPrompts(sequence)) match = find(sequence);
     if (!match || AwaitsSharedPrefix(sequence, match->path.size())) {
@@ -158,6 +161,7 @@ void StepBuilder::AddAdmission(const Sequence& sequence, bool with_prompt_logpro
   *admission.mutable_sampling() = request.sampling;
   admission.mutable_sampling()->set_choice(sequence.choice);
   if (!with_prompt_logprobs) admission.mutable_sampling()->clear_prompt_logprobs();
+  admission_bytes_ += admission.ByteSizeLong();
 }
 
 int StepBuilder::RowsToRun(const Sequence& sequence, bool replay) const {
@@ -214,7 +218,7 @@ void StepBuilder::AddSnapshots(wire::Chunk& chunk, Publication& publication) {
 void StepBuilder::AddForks(wire::Chunk& chunk, Publication& publication) {
   for (Sequence& sibling : publication.sequence->request->sequences) {
     if (sibling.phase != Phase::kUnforked) continue;
-    if (!roster_.Fork(sibling, *publication.sequence)) {
+    if (admission_bytes_ >= kEnoughAdmissionBytes || !roster_.Fork(sibling, *publication.sequence)) {
       roster_.Enqueue(sibling);
       continue;
     }

@@ -76,6 +76,7 @@ class StepBuilder {
   int prefill_rows_left_;
   int replay_rows_left_;
   int snapshots_left_;
+  size_t admission_bytes_ = 0;
 };
 
 }  // namespace mekong::coordinator

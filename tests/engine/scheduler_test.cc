@@ -165,6 +165,16 @@ TEST(Scheduler, ChoicesBeyondTheSlotsResumeFromTheCache) {
   EXPECT_EQ(sim.prefilled_rows, 650 + 7 * 10);
 }
 
+TEST(Scheduler, ALargeGrammarIsNotSentForEverySlotInOneStep) {
+  Simulation sim(FakeOptions(/*slots=*/16));
+  EngineRequest request = Ask(Text(1, 10), 5);
+  request.sampling.mutable_constraint()->mutable_grammar()->resize(8 << 20);
+  request.choices = 12;
+  const StreamPtr stream = sim.Submit(request);
+  while (sim.Step()) EXPECT_LT(sim.last_step.ByteSizeLong(), 41 << 20);
+  EXPECT_TRUE(stream->EqualsAlone());
+}
+
 TEST(Scheduler, RefusesWhatCanNeverFitAndServesTheLargestThatCan) {
   Simulation sim(FakeOptions(), Pool(10));
   int length = 7 * 64;
