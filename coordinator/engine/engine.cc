@@ -11,6 +11,7 @@
 
 #include "absl/base/thread_annotations.h"
 #include "absl/functional/any_invocable.h"
+#include "absl/log/log.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
 #include "absl/synchronization/mutex.h"
@@ -81,6 +82,10 @@ class EngineLoop final : public GroupListener {
   }
 
   void OnGroupFormed(int epoch, const wire::PoolSize& pool) override {
+    const int longest = PoolTokens(options_, pool.device_pages());
+    LOG_IF(INFO, longest < options_.limits.max_model_len())
+        << "the cache memory limits a prompt and its reply to " << longest << " tokens, not "
+        << options_.limits.max_model_len();
     absl::MutexLock lock(mutex_);
     device_pages_ = pool.device_pages();
     accept_until_ = absl::InfiniteFuture();

@@ -14,14 +14,13 @@ using Phase = Sequence::Phase;
 
 constexpr int kMaxStepsInFlight = 2;
 
-// The longest sequence that the pool holds, with room for the drafts of the steps in flight.
+}  // namespace
+
 int PoolTokens(const EngineOptions& options, int device_pages) {
   const int64_t tokens = int64_t{device_pages - options.pages_per_state} * kPageTokens;
   return std::clamp<int64_t>(tokens - kMaxStepsInFlight * (1 + kMaxDrafts), 0,
                              options.limits.max_model_len());
 }
-
-}  // namespace
 
 absl::Status CheckFits(const EngineRequest& request, const EngineOptions& options, int device_pages) {
   if (request.prompt.empty()) return absl::InvalidArgumentError("the prompt is empty");
@@ -32,12 +31,13 @@ absl::Status CheckFits(const EngineRequest& request, const EngineOptions& option
   if (request.max_tokens < 0) return absl::InvalidArgumentError("max_tokens is negative");
   const int capacity = PoolTokens(options, device_pages);
   if (request.prompt.size() + (request.max_tokens > 0) <= capacity) return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      absl::StrFormat("the prompt has %d tokens, but prompt and reply together may have at most %d%s",
-                      request.prompt.size(), capacity,
-                      capacity < options.limits.max_model_len()
-                          ? ", which is all that the cache memory holds (see --cache-gib)"
-                          : ", the model's context length"));
+  // OpenAI's words, by which clients know to shorten a conversation.
+  return absl::InvalidArgumentError(absl::StrFormat(
+      "prompt: is too long: it has %d tokens, and the maximum context length is %d with the reply%s",
+      request.prompt.size(), capacity,
+      capacity < options.limits.max_model_len()
+          ? ", which is all that the cache memory holds (see --cache-gib)"
+          : ""));
 }
 
 Scheduler::Scheduler(EngineOptions options)

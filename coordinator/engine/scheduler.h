@@ -22,6 +22,8 @@
 
 namespace mekong::coordinator {
 
+// The longest sequence that the pool holds, with room for the drafts of the steps in flight.
+int PoolTokens(const EngineOptions& options, int device_pages);
 // INVALID_ARGUMENT unless the request could run if it had the whole pool.
 absl::Status CheckFits(const EngineRequest& request, const EngineOptions& options, int device_pages);
 
