@@ -1,7 +1,9 @@
 #include "worker/hardware.h"
 
 #include <algorithm>
+#include <string_view>
 
+#include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
 #include "kernels/cpu/device.h"
 #include "kernels/cuda/device.h"
@@ -28,12 +30,21 @@ int64_t DefaultCacheBytes(const RunnerOptions& options, int64_t free) {
   return usable / Sharing(options, options.local_ranks);
 }
 
+int64_t FreeHostBytes() { return kernels::cpu::MakeDevice(1)->FreeBytes(); }
+
 int64_t DefaultHostCacheBytes(const RunnerOptions& options) {
   if (!OnGpu(options)) return 0;
-  return std::min(kDefaultHostCache, kernels::cpu::MakeDevice(1)->FreeBytes() / 4 / options.local_ranks);
+  return std::min(kDefaultHostCache, FreeHostBytes() / 4 / options.local_ranks);
 }
 
 double Gib(int64_t bytes) { return static_cast<double>(bytes) / kGib; }
+
+absl::Status CheckRoom(std::string_view flag, int64_t bytes, int64_t room) {
+  if (bytes <= room) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrFormat(
+      "too little memory: %s asks for %.2f GiB for each worker, and %.2f GiB would fit beside the weights",
+      flag, Gib(bytes), Gib(room)));
+}
 
 }  // namespace
 
@@ -56,11 +67,10 @@ absl::StatusOr<wire::PoolSize> SizePool(const RunnerOptions& options, const kern
   const int64_t page_bytes = options.shard().page_bytes(), free = device.FreeBytes();
   const int64_t bytes = options.cache_bytes.value_or(DefaultCacheBytes(options, free));
   const int64_t least = (options.plan.pages_per_state() + 1) * page_bytes;
-  if (bytes > free) {
-    return absl::ResourceExhaustedError(absl::StrFormat(
-        "too little memory: --cache-gib asks for %.2f GiB, and %.2f GiB would fit beside the weights",
-        Gib(bytes), Gib(free)));
-  }
+  const int64_t host_bytes = options.host_cache_bytes.value_or(DefaultHostCacheBytes(options));
+  // A CPU commits memory only as it is touched, so too large a pool would be killed much later.
+  ABSL_RETURN_IF_ERROR(CheckRoom("--cache-gib", bytes, free / Sharing(options, options.local_loading)));
+  ABSL_RETURN_IF_ERROR(CheckRoom("--host-cache-gib", host_bytes, FreeHostBytes() / options.local_loading));
   if (bytes < least) {
     return absl::ResourceExhaustedError(absl::StrFormat(
         "too little memory: the cache has %.4f GiB, and one short sequence takes %.4f GiB; %s", Gib(bytes),
@@ -68,7 +78,7 @@ absl::StatusOr<wire::PoolSize> SizePool(const RunnerOptions& options, const kern
   }
   wire::PoolSize size;
   size.set_device_pages(bytes / page_bytes);
-  size.set_host_pages(options.host_cache_bytes.value_or(DefaultHostCacheBytes(options)) / page_bytes);
+  size.set_host_pages(host_bytes / page_bytes);
   return size;
 }
 

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <climits>
 #include <filesystem>
 #include <fstream>
@@ -141,7 +142,9 @@ class Member {
     return absl::OkStatus();
   }
 
-  absl::Status Load(const wire::Assignment& assignment) {
+  absl::Status Load(wire::Assignment assignment) {
+    const int local_loading = std::max(1, assignment.local_loading());
+    assignment.clear_local_loading();
     const bool loaded = runner_ && assignment.SerializeAsString() == assignment_.SerializeAsString();
     LOG(INFO) << "rank " << assignment.rank() << " of " << assignment.plan().ranks_size() << ": "
               << (loaded ? "keeping the weights of " : "loading ") << folder_.string();
@@ -157,6 +160,7 @@ class Member {
           .device = assignment.device() == wire::CUDA ? DeviceType::kCuda : DeviceType::kCpu,
           .local_rank = assignment.place().local_rank(),
           .local_ranks = assignment.place().local_ranks(),
+          .local_loading = local_loading,
           .threads = options_.threads > 0 ? options_.threads : assignment.threads(),
       };
       if (assignment.has_cache_bytes()) options.cache_bytes = assignment.cache_bytes();

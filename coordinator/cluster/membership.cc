@@ -241,9 +241,11 @@ void Membership::Seat(Worker& worker) {
 void Membership::Assign(Worker& worker) {
   std::vector<int> taken;
   int neighbours = 0;
+  int with_weights = 0;
   for (const Worker* other : seats_) {
     if (other == nullptr || other->hello.machine() != worker.hello.machine()) continue;
     ++neighbours;
+    with_weights += other->phase != Phase::kSeated || other->hello.has_loaded_rank();
     if (other->hello.has_place()) taken.push_back(other->hello.place().local_rank());
   }
   if (!worker.hello.has_place()) {
@@ -257,6 +259,7 @@ void Membership::Assign(Worker& worker) {
   wire::Assignment& assignment = *message.mutable_assignment() = owner_.AssignmentFor(*Device());
   assignment.set_rank(*worker.rank);
   *assignment.mutable_place() = worker.hello.place();
+  assignment.set_local_loading(std::max(1, worker.hello.place().local_ranks() - with_weights));
   SendTo(worker.connection, std::move(message));
   worker.phase = Phase::kLoading;
 }

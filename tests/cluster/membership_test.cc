@@ -153,6 +153,17 @@ TEST_F(MembershipTest, WorkersThatStateNothingGetRanksAndPlacesByMachine) {
   EXPECT_EQ(pool_.device_pages(), 70);
 }
 
+TEST_F(MembershipTest, WorkersOfAMachineShareItsMemoryButAReplacementHasAllThatIsFree) {
+  Form({.ranks = 3});
+  membership_->Remove(workers_[1]);
+  Join(Hello());
+  Settle();
+
+  std::vector<int> loading;
+  for (const FakeWorker& worker : workers_) loading.push_back(worker.assignments.at(0).local_loading());
+  EXPECT_THAT(loading, ElementsAre(3, 2, 1, 1));
+}
+
 TEST_F(MembershipTest, AWorkerThatKnowsItsPlaceLoadsWithoutWaitingAndKeepsItsRank) {
   Start({.ranks = 3});
   wire::Hello hello = Hello();

@@ -57,6 +57,8 @@ def test_generate_prints_a_story_and_nothing_else(tmp_path):
         (["--model", "demo", "--max-model-len", 100000], "4096 positions"),
         (["--model", "demo", "--rope-scaling", "{"], "rope"),
         (["--model", "demo", "--tp", 2, "--cache-gib", 60000], "memory"),
+        (["--model", "demo", "--tp", 4, "--cache-gib", psutil.virtual_memory().total / 2**31], "--cache-gib"),
+        (["--model", "demo", "--host-cache-gib", 60000], "--host-cache-gib"),
         (["--model", "demo", "--tp", 2, "--cache-gib", 0.00001], "cache"),
         (["--model", "demo", "--tp", 2, "--device", "cuda"], "no GPU"),
         (["--model", "demo", "--worker-program", "/no/such/worker"], "/no/such/worker"),
