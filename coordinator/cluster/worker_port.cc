@@ -10,6 +10,7 @@
 #include "absl/log/log.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "coordinator/front/host_port.h"
 #include "process/ticker.h"
 #include "proto/cluster.grpc.pb.h"
 #include "proto/cluster_protocol.h"
@@ -21,11 +22,6 @@ namespace {
 using wire::CoordinatorMessage;
 using wire::WorkerMessage;
 using Reactor = grpc::ServerBidiReactor<WorkerMessage, CoordinatorMessage>;
-
-std::string HostAndPort(const std::string& host, int port) {
-  return host.find(':') == std::string::npos ? absl::StrCat(host, ":", port)
-                                             : absl::StrCat("[", host, "]:", port);
-}
 
 bool IsLoopback(const std::string& host) {
   in_addr address{};
@@ -104,21 +100,21 @@ class GrpcWorkerPort final : public WorkerPort, private wire::Cluster::CallbackS
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
     builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
     if (outside_)
-      builder.AddListeningPort(HostAndPort(outside_->host, outside_->port), Credentials(outside_->tls),
+      builder.AddListeningPort(JoinHostPort(outside_->host, outside_->port), Credentials(outside_->tls),
                                &port_);
     builder.AddListeningPort(local_address_, grpc::InsecureServerCredentials());
     server_ = builder.BuildAndStart();
     if (!server_) {
       return absl::UnavailableError(
           absl::StrCat("cannot listen for workers on ",
-                       outside_ ? HostAndPort(outside_->host, outside_->port) : local_address_,
+                       outside_ ? JoinHostPort(outside_->host, outside_->port) : local_address_,
                        ": the port is in use, or the address is not this host's"));
     }
     ticker_.emplace(wire::kHeartbeatPeriod, [this] { membership_.Tick(); });
     return absl::OkStatus();
   }
 
-  std::string address() const override { return outside_ ? HostAndPort(outside_->host, port_) : ""; }
+  std::string address() const override { return outside_ ? JoinHostPort(outside_->host, port_) : ""; }
   std::string local_address() const override { return local_address_; }
   std::string local_token() const override { return local_token_; }
 
