@@ -41,9 +41,9 @@ double Gib(int64_t bytes) { return static_cast<double>(bytes) / kGib; }
 
 absl::Status CheckRoom(std::string_view flag, int64_t bytes, int64_t room) {
   if (bytes <= room) return absl::OkStatus();
-  return absl::ResourceExhaustedError(absl::StrFormat(
-      "too little memory: %s asks for %.2f GiB for each worker, and %.2f GiB would fit beside the weights",
-      flag, Gib(bytes), Gib(room)));
+  return absl::ResourceExhaustedError(
+      absl::StrFormat("too little memory: %s asks for %.2f GiB for each worker, and %.2f GiB would fit", flag,
+                      Gib(bytes), Gib(room)));
 }
 
 }  // namespace
@@ -53,6 +53,9 @@ DeviceType BestDeviceType() {
 }
 
 absl::StatusOr<std::unique_ptr<kernels::Device>> OpenDevice(const RunnerOptions& options) {
+  // Before a quicker neighbour has pinned its own share.
+  ABSL_RETURN_IF_ERROR(CheckRoom("--host-cache-gib", options.host_cache_bytes.value_or(0),
+                                 FreeHostBytes() / options.local_loading));
   if (OnGpu(options))
     return kernels::cuda::MakeDevice(options.local_rank % std::max(1, kernels::cuda::DeviceCount()));
   const int share = std::max(1, kernels::cpu::UsableCores() / options.local_ranks);
@@ -67,10 +70,8 @@ absl::StatusOr<wire::PoolSize> SizePool(const RunnerOptions& options, const kern
   const int64_t page_bytes = options.shard().page_bytes(), free = device.FreeBytes();
   const int64_t bytes = options.cache_bytes.value_or(DefaultCacheBytes(options, free));
   const int64_t least = (options.plan.pages_per_state() + 1) * page_bytes;
-  const int64_t host_bytes = options.host_cache_bytes.value_or(DefaultHostCacheBytes(options));
   // A CPU commits memory only as it is touched, so too large a pool would be killed much later.
-  ABSL_RETURN_IF_ERROR(CheckRoom("--cache-gib", bytes, free / Sharing(options, options.local_loading)));
-  ABSL_RETURN_IF_ERROR(CheckRoom("--host-cache-gib", host_bytes, FreeHostBytes() / options.local_loading));
+  ABSL_RETURN_IF_ERROR(CheckRoom("--cache-gib", bytes, OnGpu(options) ? free : free / options.local_loading));
   if (bytes < least) {
     return absl::ResourceExhaustedError(absl::StrFormat(
         "too little memory: the cache has %.4f GiB, and one short sequence takes %.4f GiB; %s", Gib(bytes),
@@ -78,7 +79,7 @@ absl::StatusOr<wire::PoolSize> SizePool(const RunnerOptions& options, const kern
   }
   wire::PoolSize size;
   size.set_device_pages(bytes / page_bytes);
-  size.set_host_pages(host_bytes / page_bytes);
+  size.set_host_pages(options.host_cache_bytes.value_or(DefaultHostCacheBytes(options)) / page_bytes);
   return size;
 }
 
