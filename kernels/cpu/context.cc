@@ -1,5 +1,7 @@
 #include "kernels/cpu/context.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <new>
 
@@ -7,6 +9,7 @@ namespace mekong::kernels::cpu {
 namespace {
 
 constexpr int kAlignment = 64;
+constexpr int kBlockAlignment = 4096;  // for madvise
 
 }  // namespace
 
@@ -26,14 +29,15 @@ void Scratch::Reset() {
 }
 
 void Scratch::Grow(int64_t bytes) {
-  blocks_.push_back(static_cast<std::byte*>(operator new(bytes, std::align_val_t{kAlignment})));
+  blocks_.push_back(static_cast<std::byte*>(operator new(bytes, std::align_val_t{kBlockAlignment})));
+  madvise(blocks_.back(), bytes, MADV_HUGEPAGE);
   block_bytes_ = bytes;
   total_bytes_ += bytes;
   used_ = 0;
 }
 
 void Scratch::Release() {
-  for (std::byte* block : blocks_) operator delete(block, std::align_val_t{kAlignment});
+  for (std::byte* block : blocks_) operator delete(block, std::align_val_t{kBlockAlignment});
   blocks_.clear();
   total_bytes_ = 0;
 }
