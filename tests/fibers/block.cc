@@ -17,18 +17,18 @@ constexpr std::byte kPoison{0xff};  // NaN in every format
 constexpr int kStackBytes = 128 * 1024;
 
 // Stacks that all began at a page's end would fight over a few sets of the cache.
-struct StaggeredStack : boost::context::protected_fixedsize_stack {
-  explicit StaggeredStack(int index)
-      : basic_protected_fixedsize_stack(kStackBytes), offset(index % 16 * 256) {}
-
-  boost::context::stack_context allocate() {
-    boost::context::stack_context stack = basic_protected_fixedsize_stack::allocate();
+struct StaggeredStack {
+  boost::context::stack_context allocate() const {
+    boost::context::stack_context stack = boost::context::protected_fixedsize_stack(kStackBytes).allocate();
+    const int offset = index % 16 * 256;
     stack.sp = static_cast<char*>(stack.sp) - offset;
     stack.size -= offset;
     return stack;
   }
+  // Fibers live as long as the process.
+  void deallocate(boost::context::stack_context& /*stack*/) const {}
 
-  int offset;
+  int index;
 };
 
 }  // namespace
@@ -74,7 +74,7 @@ void Block::Enter() {
 
 // A fiber serves its thread of one block after another, and never ends.
 void Block::Spawn(int index) {
-  threads_[index].fiber = {std::allocator_arg, StaggeredStack(index),
+  threads_[index].fiber = {std::allocator_arg, StaggeredStack{index},
                            [this](boost::context::fiber&& from) -> boost::context::fiber {
                              threads_[previous_].fiber = std::move(from);
                              while (true) {
@@ -90,7 +90,8 @@ void Block::RunThread() {
   kernel_->body();
   if (kernel_->starts_early && !thread().waited) Fail("a thread returned without WaitForPreviousKernel()");
   if (!warp().products.empty() && running_ % kLanes == 0) Fail("a warp returned with wgmma under way");
-  if (--live_ > 0 && barriers_[0].arrived == live_) Release(barriers_[0]);
+  --live_;
+  if (live_ > 0 && barriers_[0].arrived == live_) Release(barriers_[0]);
 }
 
 void Block::Sleep() {

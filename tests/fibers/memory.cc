@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
+#include <iterator>
 
 #include "absl/log/check.h"
 #include "kernels/types.h"
@@ -64,8 +65,8 @@ void Memory::Free(void* pointer, Kind kind) {
 
 Memory::Kind Memory::KindOf(const void* pointer, size_t bytes) const {
   const auto* start = static_cast<const std::byte*>(pointer);
-  auto found = allocations_.upper_bound(start);
-  CHECK(found != allocations_.begin() && (--found, start + bytes <= found->first + found->second.bytes))
+  const auto found = std::make_reverse_iterator(allocations_.upper_bound(start));
+  CHECK(found != allocations_.rend() && start + bytes <= found->first + found->second.bytes)
       << bytes << " bytes are not within one allocation of device or pinned memory";
   return found->second.kind;
 }

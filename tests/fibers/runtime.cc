@@ -62,7 +62,7 @@ thread_local int current_device = 0;
 
 int Capability() {
   const char* chosen = std::getenv("MEKONG_FIBERS_CAPABILITY");
-  return chosen != nullptr ? std::atoi(chosen) : 90;
+  return chosen != nullptr && std::strcmp(chosen, "80") == 0 ? 80 : 90;
 }
 
 int SharedBytes() { return Capability() >= 90 ? kMaxSharedBytes : 99 * 1024; }
@@ -166,7 +166,7 @@ cudaError_t Delete(T* object) {
 }
 
 template <class Action>
-cudaError_t Do(cudaStream_t stream, Action action) {
+cudaError_t Do(cudaStream_t stream, const Action& action) {
   Enqueue(stream, [action] { return action(), true; });
   return cudaSuccess;
 }

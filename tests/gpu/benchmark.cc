@@ -120,9 +120,9 @@ class Bench {
       fences.push_back(device_.Mark());
     }
     QCHECK_OK(group_.Await(*fences.back()));
-    std::vector<double> times;
+    std::vector<double> times(kRounds);
     for (int round = 0; round < kRounds; ++round)
-      times.push_back(fences[round + 1]->SecondsSince(*fences[round]));
+      times[round] = fences[round + 1]->SecondsSince(*fences[round]);
     std::ranges::sort(times);
     return times[kRounds / 2];
   }

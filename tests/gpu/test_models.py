@@ -35,7 +35,7 @@ def check_parity(backend, spec, tp, env=None, adjust=lambda reference: None):
 
     reference = parity.Reference(reference_checkpoint(spec), "cuda" if backend == "gpu" else "cpu")
     adjust(reference)
-    lengths = parity.PROMPT_LENGTHS if backend == "gpu" else (1, 3, 63, 130)
+    lengths = parity.LENGTHS_WITH_EXPERTS if backend == "gpu" else (1, 3, 63, 130)
     with serve(backend, checkpoint(spec), "--tp", tp, env=env) as server:
         parity.assert_parity(server, reference, parity.random_prompts(spec.tokens, lengths))
 
