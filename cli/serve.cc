@@ -10,6 +10,7 @@
 #include "CLI/CLI.hpp"
 #include "absl/log/log.h"
 #include "absl/status/status_macros.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "cli/command.h"
 #include "coordinator/server.h"
@@ -22,6 +23,14 @@ using coordinator::Server;
 using coordinator::ServerOptions;
 
 constexpr double kLongestTimeout = 86400;
+
+// As CLI::Range, which lets "nan" through.
+CLI::Validator Between(double low, double high) {
+  const auto is_number = [](const std::string& text) {
+    return absl::StrContainsIgnoreCase(text, "nan") ? absl::StrCat(text, " is not a number") : "";
+  };
+  return CLI::Range(low, high) & CLI::Validator(is_number, "");
+}
 
 // The first SIGINT or SIGTERM to a ready server is passed to Await. Any other ends the process at once, and
 // with it the local workers.
@@ -105,14 +114,14 @@ void AddClusterFlags(CLI::App& app, ServerOptions& options) {
       ->needs("--cluster-tls-cert");
   app.add_option("--failure-timeout", options.failure_timeout,
                  "Seconds of silence after which a worker is lost")
-      ->check(CLI::Range(1.0, kLongestTimeout))
+      ->check(Between(1, kLongestTimeout))
       ->capture_default_str();
   app.add_option("--step-timeout", options.step_timeout,
                  "Seconds after which a step is stuck. Default: by device")
-      ->check(CLI::Range(1.0, kLongestTimeout));
+      ->check(Between(1, kLongestTimeout));
   app.add_option("--recovery-timeout", options.recovery_timeout,
                  "Seconds that open requests wait for a replacement")
-      ->check(CLI::Range(0.0, kLongestTimeout))
+      ->check(Between(0, kLongestTimeout))
       ->capture_default_str();
 }
 
@@ -120,7 +129,7 @@ void AddClusterFlags(CLI::App& app, ServerOptions& options) {
 
 CLI::Option* AddModelFlags(CLI::App& app, ServerOptions& options) {
   const std::string outer_group = app.option_defaults()->get_group();
-  const CLI::Range gib(0.0, 65536.0);
+  const CLI::Validator gib = Between(0, 65536);
   app.option_defaults()->group("Model");
   CLI::Option* model = app.add_option("--model", options.model, "A folder, a hub id, or demo");
   app.add_option("--revision", options.revision, "Of a hub model: a branch, a tag or a commit")
@@ -165,7 +174,7 @@ Command DefineServe(CLI::App& app) {
   AddModelFlags(app, *options)->required();
   AddClientFlags(app, *options);
   app.add_option("--drain-timeout", *drain_timeout, "Seconds that open requests get after SIGTERM")
-      ->check(CLI::Range(0.0, kLongestTimeout))
+      ->check(Between(0, kLongestTimeout))
       ->capture_default_str();
   AddClusterFlags(app, *options);
   app.footer(

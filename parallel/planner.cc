@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/choose_token.h"
 #include "kernels/weight.h"
 
 namespace mekong::parallel {
@@ -48,7 +49,8 @@ kernels::HeadMap MapHeads(const wire::Range& heads, const wire::Range& shared, i
 
 absl::StatusOr<wire::ShardPlan> Plan(const wire::ModelShape& shape, int ranks) {
   const int query_heads = shape.attention().query_heads();
-  const int most = std::min(query_heads, kernels::DivideUp(shape.vocab_size(), kVocabularyBlock));
+  const int most =
+      std::min({query_heads, kernels::DivideUp(shape.vocab_size(), kVocabularyBlock), kernels::kMaxRanks});
   if (ranks < 1 || ranks > most) {
     return absl::InvalidArgumentError(absl::StrCat("cannot divide this model among ", ranks, " ranks: with ",
                                                    query_heads, " query heads and ", shape.vocab_size(),

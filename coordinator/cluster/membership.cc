@@ -75,9 +75,7 @@ void Membership::Receive(WorkerConnection& connection, WorkerMessage message) {
       if (phase == Phase::kGreeted) OnHello(worker, message.hello());
       break;
     case WorkerMessage::kStandby:
-      if (phase != Phase::kLoading && phase != Phase::kAborting) return;
-      worker.standby = message.standby();
-      worker.phase = Phase::kStandby;
+      if (phase == Phase::kLoading || phase == Phase::kAborting) OnStandby(worker, message.standby());
       break;
     case WorkerMessage::kContribution:
       if (phase == Phase::kConnecting) OnContribution(worker, message.contribution());
@@ -264,6 +262,21 @@ void Membership::Assign(Worker& worker) {
   worker.phase = Phase::kLoading;
 }
 
+// Every rank computes the router and the draw for itself, and a replacement recomputes open streams. Other
+// hardware could round those differently.
+void Membership::OnStandby(Worker& worker, const wire::Standby& standby) {
+  std::string ours = hardware_;
+  for (const Worker* other : seats_) {
+    if (ours.empty() && other != nullptr) ours = other->standby.device_name();
+  }
+  if (!ours.empty() && standby.device_name() != ours) {
+    return Refuse(worker, absl::StrCat("its hardware is ", OneLine(standby.device_name()),
+                                       " and the group's is ", OneLine(ours)));
+  }
+  worker.standby = standby;
+  worker.phase = Phase::kStandby;
+}
+
 void Membership::Refuse(Worker& worker, const std::string& reason) {
   if (worker.local &&
       FailStartLocked(absl::FailedPreconditionError(absl::StrCat("a worker cannot start: ", reason)))) {
@@ -329,6 +342,7 @@ void Membership::CompleteEpoch() {
             << " cache pages of 64 tokens";
   state_ = State::kServing;
   device_ = Device();
+  hardware_ = seats_[0]->standby.device_name();
   failed_epochs_ = 0;
   owner_.OnGroupFormed(epoch_, pool);
   start_ = absl::OkStatus();

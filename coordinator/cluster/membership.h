@@ -96,6 +96,7 @@ class Membership final : public WorkerGroup {
 
   // Joining.
   void OnHello(Worker& worker, wire::Hello hello);
+  void OnStandby(Worker& worker, const wire::Standby& standby);
   absl::Status CheckAgreement(const wire::Hello& hello) const;
   std::optional<wire::DeviceType> Device() const;
   std::optional<int> FreeRankFor(const Worker& worker) const;
@@ -132,6 +133,7 @@ class Membership final : public WorkerGroup {
   std::vector<Worker*> seats_;  // by rank; null where it is missing
   std::optional<absl::Status> start_;
   std::optional<wire::DeviceType> device_;  // as asked for, or as the first group had it
+  std::string hardware_;                    // the first group's GPU model or instruction set
   bool stopped_ = false;
 
   enum class State { kAssembling, kConnecting, kServing } state_ = State::kAssembling;

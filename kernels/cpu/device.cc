@@ -53,9 +53,7 @@ class CpuDevice : public Device {
   explicit CpuDevice(int threads) : context_(threads) {}
 
   std::string Name() const override {
-    return absl::StrFormat("CPU (%s, %d thread%s)",
-                           hwy::TargetName(hwy::SupportedAndGeneratedTargets().front()), context_.threads(),
-                           context_.threads() == 1 ? "" : "s");
+    return absl::StrFormat("CPU (%s)", hwy::TargetName(hwy::SupportedAndGeneratedTargets().front()));
   }
   int64_t FreeBytes() const override { return AvailableMemory(); }
   // Redoing an update costs a core more than writing the matrix back does.

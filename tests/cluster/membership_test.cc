@@ -28,6 +28,7 @@ struct FakeWorker : WorkerConnection {
   bool busy = false;    // sends only heartbeats
   absl::Status connect_result;
   int pages = 100;
+  std::string hardware = "H100";
   std::vector<wire::Assignment> assignments;
   std::optional<bool> one_host;
   int steps = 0;
@@ -72,6 +73,7 @@ class MembershipTest : public testing::Test, public Membership::Owner {
     if (order.has_assignment()) worker.assignments.push_back(order.assignment());
     if (order.has_assignment() || order.has_abort()) {
       answer.mutable_standby()->mutable_pool()->set_device_pages(worker.pages);
+      answer.mutable_standby()->set_device_name(worker.hardware);
     } else {
       answer.set_epoch(order.epoch());
     }
@@ -191,6 +193,18 @@ TEST_F(MembershipTest, WorkersThatDisagreeAreRefusedWithTheReason) {
   EXPECT_THAT(refusal([](auto& hello) { hello.set_rank(0); }), HasSubstr("rank 0 is taken"));
   EXPECT_THAT(refusal([](auto&) {}), HasSubstr("surplus"));
   EXPECT_THAT(events_, IsEmpty());
+}
+
+TEST_F(MembershipTest, AReplacementOnOtherHardwareIsRefused) {
+  Form({.ranks = 2});
+  membership_->Remove(workers_[1]);
+  FakeWorker& other = Join(Hello());
+  other.hardware = "A100";
+  Settle();
+  EXPECT_THAT(other.end.message(), HasSubstr("its hardware is A100 and the group's is H100"));
+  Join(Hello());
+  Pass(2);
+  EXPECT_THAT(events_, ElementsAre("lost", "formed 2"));
 }
 
 TEST_F(MembershipTest, AskingForTheCpuAdmitsAWorkerWithAGpu) {
