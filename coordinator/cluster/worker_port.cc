@@ -1,6 +1,5 @@
 #include "coordinator/cluster/worker_port.h"
 
-#include <arpa/inet.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
@@ -10,7 +9,7 @@
 #include "absl/log/log.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "coordinator/front/host_port.h"
+#include "process/host_port.h"
 #include "process/ticker.h"
 #include "proto/cluster.grpc.pb.h"
 #include "proto/cluster_protocol.h"
@@ -22,12 +21,6 @@ namespace {
 using wire::CoordinatorMessage;
 using wire::WorkerMessage;
 using Reactor = grpc::ServerBidiReactor<WorkerMessage, CoordinatorMessage>;
-
-bool IsLoopback(const std::string& host) {
-  in_addr address{};
-  return host == "localhost" || host == "::1" ||
-         (inet_pton(AF_INET, host.c_str(), &address) == 1 && ntohl(address.s_addr) >> 24 == IN_LOOPBACKNET);
-}
 
 std::shared_ptr<grpc::ServerCredentials> Credentials(const process::TlsPems& tls) {
   if (tls.certificate.empty()) return grpc::InsecureServerCredentials();
@@ -100,21 +93,23 @@ class GrpcWorkerPort final : public WorkerPort, private wire::Cluster::CallbackS
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
     builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
     if (outside_)
-      builder.AddListeningPort(JoinHostPort(outside_->host, outside_->port), Credentials(outside_->tls),
-                               &port_);
+      builder.AddListeningPort(process::JoinHostPort(outside_->host, outside_->port),
+                               Credentials(outside_->tls), &port_);
     builder.AddListeningPort(local_address_, grpc::InsecureServerCredentials());
     server_ = builder.BuildAndStart();
     if (!server_) {
       return absl::UnavailableError(
           absl::StrCat("cannot listen for workers on ",
-                       outside_ ? JoinHostPort(outside_->host, outside_->port) : local_address_,
+                       outside_ ? process::JoinHostPort(outside_->host, outside_->port) : local_address_,
                        ": the port is in use, or the address is not this host's"));
     }
     ticker_.emplace(wire::kHeartbeatPeriod, [this] { membership_.Tick(); });
     return absl::OkStatus();
   }
 
-  std::string address() const override { return outside_ ? JoinHostPort(outside_->host, port_) : ""; }
+  std::string address() const override {
+    return outside_ ? process::JoinHostPort(outside_->host, port_) : "";
+  }
   std::string local_address() const override { return local_address_; }
   std::string local_token() const override { return local_token_; }
 
@@ -170,7 +165,7 @@ absl::StatusOr<std::unique_ptr<WorkerPort>> WorkerPort::Listen(
 absl::StatusOr<WorkerPortOptions> Secured(WorkerPortOptions options) {
   if (!options.token.empty() || !options.tls.authority.empty()) return options;
   const absl::StatusOr<std::string> secret =
-      IsLoopback(options.host)
+      process::IsLoopback(options.host)
           ? process::UserSecret()
           : absl::FailedPreconditionError(absl::StrCat("other hosts can reach ", options.host));
   if (!secret.ok()) {

@@ -1,5 +1,6 @@
 #include "coordinator/front/chat_prompt.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 #include <string>
 #include <utility>
@@ -107,9 +108,16 @@ absl::StatusOr<ChatPrompt> RenderChat(const v1::Chat& chat, const ChatTemplate& 
   for (const v1::Message& message : chat.messages()) messages.push_back(ToJson(message));
   ABSL_ASSIGN_OR_RETURN(const Json tools, ToolsOf(chat));
   ABSL_ASSIGN_OR_RETURN(const Json variables, VariablesOf(chat));
-  const ChatEnding ending =
-      chat.continue_final_message() ? ChatEnding::kContinueMessage : ChatEnding::kNewReply;
+  ChatEnding ending = chat.no_generation_prompt() ? ChatEnding::kNone : ChatEnding::kNewReply;
+  if (chat.continue_final_message()) ending = ChatEnding::kContinueMessage;
   return chat_template.Render(messages, tools, variables, ending);
+}
+
+bool NeedsGrammar(const v1::GenerateRequest& request) {
+  const v1::Chat& chat = request.chat();
+  const bool strict = chat.tool_choice() != "none" && std::ranges::any_of(chat.tools(), &v1::Tool::strict);
+  return strict || chat.tool_choice() == "required" || !chat.required_tool().empty() ||
+         request.format().kind_case() != v1::Format::KIND_NOT_SET;
 }
 
 absl::StatusOr<ReplyDemands> DemandsOf(const v1::GenerateRequest& request) {
@@ -122,11 +130,13 @@ absl::StatusOr<ReplyDemands> DemandsOf(const v1::GenerateRequest& request) {
   if (chat.has_thinking_budget()) demands.thinking_budget = chat.thinking_budget();
 
   // Once such a reply is complete, only an end token can follow.
-  if (!std::holds_alternative<std::monostate>(demands.content) ||
-      demands.tool_choice == ToolChoice::kRequired || demands.tool_choice == ToolChoice::kNamed) {
-    constexpr std::string_view kCause = "cannot be combined with structured output or a forced tool call";
+  const bool limits_calls =
+      !chat.tools().empty() && demands.tool_choice != ToolChoice::kNone && !demands.parallel_tool_calls;
+  if (limits_calls || NeedsGrammar(request)) {
+    constexpr std::string_view kCause =
+        "cannot be combined with structured output, or with tool calls that are forced, strict or single";
     if (request.sampling().ignore_eos()) return FieldError("ignore_eos", kCause);
-    if (request.sampling().min_tokens() > 1) return FieldError("min_tokens", kCause);
+    if (request.sampling().min_tokens() > 0) return FieldError("min_tokens", kCause);
   }
   return demands;
 }

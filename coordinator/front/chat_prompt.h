@@ -10,6 +10,7 @@ namespace mekong::coordinator {
 
 absl::StatusOr<ChatPrompt> RenderChat(const v1::Chat& chat, const ChatTemplate& chat_template);
 
+bool NeedsGrammar(const v1::GenerateRequest& request);
 absl::StatusOr<ReplyDemands> DemandsOf(const v1::GenerateRequest& request);
 
 }  // namespace mekong::coordinator

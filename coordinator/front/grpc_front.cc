@@ -10,9 +10,9 @@
 #include "absl/log/globals.h"
 #include "absl/synchronization/notification.h"
 #include "absl/time/clock.h"
-#include "coordinator/front/host_port.h"
 #include "coordinator/front/request_path.h"
 #include "coordinator/text/utf8.h"
+#include "process/host_port.h"
 #include "proto/health.pb.h"
 #include "proto/inference.grpc.pb.h"
 
@@ -198,7 +198,7 @@ class Listener : public GrpcFront {
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
     int port = 0;
-    address_ = JoinHostPort(options.host, options.grpc_port);
+    address_ = process::JoinHostPort(options.host, options.grpc_port);
     builder.AddListeningPort(address_, Credentials(options), &port);
     builder.RegisterService(&service_);
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
@@ -221,7 +221,7 @@ class Listener : public GrpcFront {
       return absl::UnavailableError(absl::StrCat("cannot listen for gRPC on ", address_,
                                                  ": the port is in use, or the address is not this host's"));
     }
-    address_ = JoinHostPort(options.host, port);
+    address_ = process::JoinHostPort(options.host, port);
     Listener::SetReady(false);
     server_->GetHealthCheckService()->SetServingStatus("live", true);
     started_.Notify();

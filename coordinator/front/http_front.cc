@@ -11,11 +11,11 @@
 #include "absl/strings/strip.h"
 #include "coordinator/cluster/metrics.h"
 #include "coordinator/front/field_error.h"
-#include "coordinator/front/host_port.h"
 #include "coordinator/front/openai_exchange.h"
 #include "coordinator/front/openai_request.h"
 #include "coordinator/front/openai_writer.h"
 #include "coordinator/front/request_path.h"
+#include "process/host_port.h"
 
 namespace mekong::coordinator {
 namespace {
@@ -26,10 +26,6 @@ std::optional<Endpoint> FindEndpoint(std::string_view path) {
   if (path == "/tokenize") return Endpoint::kTokenize;
   if (path == "/detokenize") return Endpoint::kDetokenize;
   return std::nullopt;
-}
-
-bool IsLoopback(std::string_view host) {
-  return host == "localhost" || host == "::1" || host.starts_with("127.");
 }
 
 // Whether a stranger's DNS server could have pointed this Host header's name at us.
@@ -56,7 +52,7 @@ absl::StatusOr<std::unique_ptr<HttpFront>> HttpFront::Listen(const FrontOptions&
   return front;
 }
 
-std::string HttpFront::address() const { return JoinHostPort(host_, server_->port()); }
+std::string HttpFront::address() const { return process::JoinHostPort(host_, server_->port()); }
 
 HttpPart HttpFront::Error(int status, std::string_view message) { return ErrorResponse(status, message); }
 
@@ -67,7 +63,7 @@ std::optional<HttpPart> HttpFront::RefuseWebPages(const HttpRequest& request) co
   if (request.origin == "null" || absl::StartsWithIgnoreCase(request.origin, "http")) {
     return ErrorResponse(403, "a server without an API key refuses requests that web pages send");
   }
-  if (IsLoopback(host_) && IsPublicName(request.host)) {
+  if (process::IsLoopback(host_) && IsPublicName(request.host)) {
     return ErrorResponse(403,
                          "a local server without an API key answers only to localhost and to IP addresses");
   }

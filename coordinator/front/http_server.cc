@@ -21,7 +21,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
-#include "coordinator/front/host_port.h"
+#include "process/host_port.h"
 
 namespace mekong::coordinator {
 namespace {
@@ -407,7 +407,7 @@ absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Listen(const HttpServerO
   std::string attempt = "cannot use the TLS certificate and key";
   try {
     if (!options.tls_certificate_chain.empty()) server->LoadCertificate();
-    attempt = absl::StrCat("cannot listen for HTTP on ", JoinHostPort(options.host, options.port));
+    attempt = absl::StrCat("cannot listen for HTTP on ", process::JoinHostPort(options.host, options.port));
     server->Start();
   } catch (const boost::system::system_error& error) {
     return absl::UnavailableError(absl::StrCat(attempt, ": ", error.code().message()));

@@ -229,8 +229,10 @@ void ReadChat(JsonField& body, v1::Chat& chat) {
     if (const auto budget = body[name].Int()) chat.set_thinking_budget(*budget);
   }
   chat.set_continue_final_message(body["continue_final_message"].Bool().value_or(false));
-  if (body["add_generation_prompt"].Bool() == chat.continue_final_message()) {
-    body["add_generation_prompt"].Refuse("must be the opposite of continue_final_message");
+  const JsonField opens_reply = body["add_generation_prompt"];
+  chat.set_no_generation_prompt(opens_reply.Bool() == false);
+  if (opens_reply.Bool() == true && chat.continue_final_message()) {
+    opens_reply.Refuse("cannot be combined with continue_final_message");
   }
 }
 

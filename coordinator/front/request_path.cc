@@ -25,12 +25,6 @@ absl::Status Enqueue(TaskQueue& queue, size_t request_bytes, TaskQueue::Task tas
   return absl::ResourceExhaustedError("too many requests are waiting to be read; try again later");
 }
 
-bool NeedsGrammar(const v1::GenerateRequest& request) {
-  const v1::Chat& chat = request.chat();
-  return request.has_format() || chat.tool_choice() == "required" || !chat.required_tool().empty() ||
-         std::ranges::any_of(chat.tools(), &v1::Tool::strict);
-}
-
 v1::ModelInfo Describe(const ServedModel& model) {
   v1::ModelInfo info;
   info.set_name(model.name);

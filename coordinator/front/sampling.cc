@@ -74,7 +74,7 @@ wire::Sampling ToWire(const v1::Sampling& sampling, const v1::ModelInfo& model) 
   wire.set_frequency_penalty(sampling.frequency_penalty());
   wire.set_repetition_penalty(sampling.repetition_penalty());
   *wire.mutable_logit_bias() = sampling.logit_bias();
-  wire.set_min_tokens(sampling.min_tokens());
+  wire.set_min_tokens(std::min(sampling.min_tokens(), model.max_model_len()));
   *wire.mutable_stop_token_ids() = sampling.stop_token_ids();
   if (!sampling.ignore_eos()) wire.mutable_stop_token_ids()->MergeFrom(model.eos_token_ids());
   if (sampling.has_logprobs()) wire.set_logprobs(sampling.logprobs());

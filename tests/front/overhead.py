@@ -11,9 +11,8 @@ import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
-
 from tests.front.demo import connect, post, read_all
+from tests.support.cluster import local_workers
 from tests.support.server import SERVICE, Server
 
 PROMPT = "Ten people, as JSON:"
@@ -46,33 +45,36 @@ RUNS = {
 }
 
 
+def cpu_seconds(processes):
+    # Linux's id of a process's CPU clock, which is finer than the ticks in /proc.
+    return sum(time.clock_gettime(~process.pid << 3 | 2) for process in processes)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
     for name, default in ("--streams", 1), ("--tokens", 64), ("--rounds", 15), ("--threads", 1):
         parser.add_argument(name, type=int, default=default)
     options = parser.parse_args()
-    seconds, cpu = {name: [] for name in RUNS}, dict.fromkeys(RUNS, 0.0)
+    wall, cpu = ({name: [] for name in RUNS} for _ in range(2))
     arguments = ["--model", options.model, "--speculate", 0, "--threads", options.threads]
     with Server(*arguments) as server, ThreadPoolExecutor(options.streams) as pool:
-        coordinator = psutil.Process(server.process.pid)
         RUNS["schema"](server, 2)  # compiles the grammar
+        processes = [server.process, *local_workers(server).values()]
         for _ in range(options.rounds):
             for name, run in RUNS.items():
-                start, used = time.perf_counter(), sum(coordinator.cpu_times()[:2])
+                start, used = time.perf_counter(), cpu_seconds(processes)
                 list(pool.map(run, [server] * options.streams, [options.tokens] * options.streams))
-                seconds[name].append(time.perf_counter() - start)
-                cpu[name] += sum(coordinator.cpu_times()[:2]) - used
+                wall[name].append(time.perf_counter() - start)
+                cpu[name].append(cpu_seconds(processes) - used)
 
-    tokens = options.streams * options.tokens
-    for name, times in seconds.items():
-        costs = [100 * (own / base - 1) for own, base in zip(times, seconds["gRPC"], strict=True)]
-        low, median, high = statistics.quantiles(costs)
-        print(
-            f"{name:7}{tokens / statistics.median(times):8.1f} tok/s; "
-            f"time against gRPC {median:+.1f}% (quartiles {low:+.1f}, {high:+.1f}); "
-            f"coordinator {cpu[name] / options.rounds / tokens * 1e6:.0f} us of CPU a token"
-        )
+    for clock, seconds in ("wall time", wall), ("CPU time of the server's processes", cpu):
+        milliseconds = statistics.median(seconds["gRPC"]) / options.streams / options.tokens * 1000
+        print(f"{clock}: {milliseconds:.2f} ms a token over gRPC")
+        for name in "HTTP", "schema":
+            costs = [100 * (own / base - 1) for own, base in zip(seconds[name], seconds["gRPC"], strict=True)]
+            low, median, high = statistics.quantiles(costs)
+            print(f"  {name}: {median:+.1f}% (quartiles {low:+.1f}, {high:+.1f})")
 
 
 if __name__ == "__main__":

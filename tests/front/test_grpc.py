@@ -111,6 +111,13 @@ def test_a_reply_ends_where_the_context_does(server):
     assert (len(reply.token_ids), reply.finish_reason) == (3, "length")
 
 
+def test_the_largest_min_tokens_holds(server):
+    (end,) = server.tokenize("<|im_end|>")
+    prompt = [9] * (server.info().max_model_len - 3)
+    reply = server.generate(tokens=prompt, max_tokens=2**31 - 1, min_tokens=2**31 - 1, logit_bias={end: 100})
+    assert (len(reply.token_ids), reply.finish_reason) == (3, "length")
+
+
 def test_a_salt_keeps_caches_apart(server):
     def cached(salt):
         return server.generate(tokens=range(300, 600), max_tokens=1, cache_salt=salt).usage.cached_tokens
@@ -167,6 +174,8 @@ BAD_REQUESTS = [
     ("messages", {"messages": [{"role": "narrator", "content": "Hi."}]}),
     ("tools", {"ask": SUM, "tools": [{"name": "f", "parameters": "{"}]}),
     ("tool_choice", {"ask": SUM, "tools": GRPC_TOOLS, "required_tool": "other"}),
+    ("min_tokens", {"ask": SUM, "format": {"choice": {"values": [""]}}, "min_tokens": 1}),
+    ("min_tokens", {"ask": SUM, "tools": GRPC_TOOLS, "parallel_tool_calls": False, "min_tokens": 100}),
     ("ignore_eos", {"ask": SUM, "format": {"json_object": True}, "ignore_eos": True}),
 ]
 

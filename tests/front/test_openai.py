@@ -185,6 +185,8 @@ def test_tokenize_and_detokenize(server, http):
     body = {"messages": [user(SUM)], "tools": TOOLS}
     ran = http.post(CHAT, json={**body, "max_tokens": 1, "return_token_ids": True}).json()["prompt_token_ids"]
     assert http.post("/tokenize", json=body).json()["tokens"] == ran
+    closed = http.post("/tokenize", json={**body, "add_generation_prompt": False}).json()["tokens"]
+    assert http.post("/detokenize", json={"tokens": closed}).json()["prompt"].endswith(f"{SUM}<|im_end|>\n")
 
 
 def test_null_is_unset_and_neutral_values_pass(http):
