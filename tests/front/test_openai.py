@@ -12,6 +12,8 @@ from tests.support.cluster import STORY
 from tests.support.server import user
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+# The SDK discourages /v1/completions, which evaluation harnesses still need.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 
 def chat(sdk, ask, **options):
