@@ -16,7 +16,8 @@ struct OpenOptions {
   // {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 262144}. YaRN raises
   // max_positions.
   std::string rope_scaling;
-  bool mtp = true;  // serve the MTP head, if its weights are there
+  bool mtp = true;     // serve the MTP head, if its weights are there
+  bool vision = true;  // likewise the vision tower
 };
 
 struct Checkpoint {
