@@ -1,6 +1,6 @@
 mekong_library(checkpoint
   SOURCES checkpoint.cc config.cc generation_defaults.cc json_file.cc rope.cc safetensors.cc tensor_check.cc
-          tensor_table.cc weight_bytes.cc
+          tensor_table.cc vision_config.cc weight_bytes.cc
   DEPS mekong_model_proto mekong_planner absl::crc32c hwy::hwy nlohmann_json::nlohmann_json)
 target_compile_options(mekong_checkpoint PRIVATE -O1)
 

@@ -9,6 +9,8 @@
 #include "checkpoint/config.h"
 #include "checkpoint/safetensors.h"
 #include "checkpoint/tensor_check.h"
+#include "checkpoint/tensor_table.h"
+#include "checkpoint/vision_config.h"
 
 namespace mekong::checkpoint {
 namespace {
@@ -38,10 +40,13 @@ absl::StatusOr<Checkpoint> Open(const std::filesystem::path& folder, const OpenO
   ABSL_ASSIGN_OR_RETURN(const StoredTensors stored, OpenTensors(folder));
   Checkpoint checkpoint{.folder = folder, .shape = std::move(config.shape)};
 
-  // Fine-tunes often lose the MTP head, or gain an output head of their own, while the config stays.
+  // Fine-tunes often lose the MTP head or the tower, or gain an output head of their own, while the config
+  // stays.
   const auto is_mtp = [](const auto& entry) { return entry.first.starts_with("mtp."); };
   checkpoint.shape.set_mtp(options.mtp && std::ranges::any_of(stored, is_mtp));
   if (stored.contains("lm_head.weight")) checkpoint.shape.set_tied_embeddings(false);
+  if (options.vision && VisionPrefix(stored))
+    ABSL_RETURN_IF_ERROR(ReadVisionConfig(folder, checkpoint.shape));
   ABSL_RETURN_IF_ERROR(CheckTensors(checkpoint.shape, stored));
 
   ABSL_ASSIGN_OR_RETURN(checkpoint.defaults, ReadGenerationDefaults(folder, checkpoint.shape.vocab_size()));

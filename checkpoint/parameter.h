@@ -38,6 +38,22 @@ enum class Parameter {
   kRouter,  // every expert's row, then the shared expert's gate
   kExpertsUp,
   kExpertsDown,
+
+  // Of the vision tower, which is whole on every rank. All but the first have a bias.
+  kVisionPlaces,  // [position_side^2, width]
+  kVisionPatch,
+  kMergerNorm,
+  kMergerUp,
+  kMergerDown,
+
+  // Of its blocks, with heads and feed-forward columns padded.
+  kVisionAttentionNorm,
+  kVisionQuery,
+  kVisionKeyValue,
+  kVisionOut,
+  kVisionFfnNorm,
+  kVisionUp,
+  kVisionDown,
 };
 
 }  // namespace mekong::checkpoint

@@ -24,7 +24,12 @@ struct Span {
 };
 
 // A tensor is read as a matrix: its last dimension is the columns, and all others together the rows. A vector
-// is one column.
+// is one column, and a 3-D convolution has a row for each output.
+inline int64_t ColumnsOf(const std::vector<int64_t>& shape) {
+  if (shape.size() == 5) return shape[1] * shape[2] * shape[3] * shape[4];
+  return shape.size() > 1 ? shape.back() : 1;
+}
+
 struct StoredTensor {
   enum class Type { kBf16, kF16, kF32, kFp8, kOther };
 
@@ -37,7 +42,7 @@ struct StoredTensor {
   // NAME_scale_inv, if it exists: a multiplier for each block of 128 rows and 128 columns.
   const StoredTensor* scales = nullptr;
 
-  int64_t columns() const { return shape.size() > 1 ? shape.back() : 1; }
+  int64_t columns() const { return ColumnsOf(shape); }
 
   // These are dense and row-major, and several threads may call them at once.
   absl::Status ReadRaw(Span rows, Span columns, void* out) const;

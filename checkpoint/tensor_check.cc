@@ -31,7 +31,7 @@ absl::Status CheckTensor(const std::string& name, const StoredTensor& tensor, st
                             absl::StrJoin(shape, ", "), "]"));
   }
   if (tensor.type != Type::kFp8) return absl::OkStatus();
-  if (tensor.scales == nullptr || shape.size() < 2) {
+  if (tensor.scales == nullptr || shape.size() < 2 || shape.size() > 3) {
     return Bad(name, tensor, absl::StrCat("is FP8, but has no block scales in ", name, "_scale_inv"));
   }
   for (auto size = shape.end() - 2; size != shape.end(); ++size) {
@@ -40,10 +40,10 @@ absl::Status CheckTensor(const std::string& name, const StoredTensor& tensor, st
   return CheckTensor(name + "_scale_inv", *tensor.scales, std::move(shape));
 }
 
-bool IsLeftOut(std::string_view name, const wire::ModelShape& shape) {
-  return name.starts_with("model.visual.") || name.starts_with("model.language_model.visual.") ||
-         name.starts_with("visual.") || name.ends_with(".rotary_emb.inv_freq") ||
-         (!shape.mtp() && name.starts_with("mtp."));
+bool IsLeftOut(std::string_view name, const wire::ModelShape& shape,
+               const std::optional<std::string>& tower) {
+  return (!shape.has_vision() && tower && name.starts_with(*tower)) ||
+         name.ends_with(".rotary_emb.inv_freq") || (!shape.mtp() && name.starts_with("mtp."));
 }
 
 }  // namespace
@@ -62,8 +62,9 @@ absl::Status CheckTensors(const wire::ModelShape& shape, const StoredTensors& st
       used.insert(found->second.scales);
     }
   }
+  const std::optional<std::string> tower = VisionPrefix(stored);
   for (const auto& [name, tensor] : stored) {
-    if (!used.contains(&tensor) && !IsLeftOut(name, shape)) {
+    if (!used.contains(&tensor) && !IsLeftOut(name, shape, tower)) {
       return Bad(name, tensor, "has no place in the model that config.json describes");
     }
   }

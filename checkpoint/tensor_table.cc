@@ -1,7 +1,9 @@
 #include "checkpoint/tensor_table.h"
 
 #include "absl/strings/str_cat.h"
+#include "checkpoint/vision_config.h"
 #include "kernels/cache_layout.h"
+#include "kernels/vision.h"
 
 namespace mekong::checkpoint {
 namespace {
@@ -53,6 +55,7 @@ class Table {
       Layer(absl::StrCat(prefix, "layers.", layer_, "."), shape_.layers(layer_));
     }
     if (shape_.mtp()) Layer("mtp.layers.0.", wire::ModelShape::ATTENTION);
+    if (shape_.has_vision()) Vision(VisionPrefix(stored_).value_or("model.visual."));
     return std::move(declarations_);
   }
 
@@ -181,6 +184,56 @@ class Table {
         {kExpertsDown, layer_, kLinear, {0, width}, std::move(down), shape_.hidden_size(), matrices});
   }
 
+  void Vision(const std::string& prefix) {
+    const wire::ModelShape::Vision& vision = shape_.vision();
+    const int64_t width = vision.width(), merged = kernels::kMergedPatches * width;
+    const int64_t places = vision.position_side() * vision.position_side();
+    layer_ = 0;
+    Add(kVisionPlaces, kTable, {{prefix + "pos_embed.weight", {places, width}, {0, places}}}).columns = {
+        0, width};
+    WithBias(kVisionPatch, prefix + "patch_embed.proj",
+             {width, kernels::kColors, kernels::kPatchFrames, kernels::kPatchSide, kernels::kPatchSide});
+    WithBias(kMergerNorm, prefix + "merger.norm", {width});
+    WithBias(kMergerUp, prefix + "merger.linear_fc1", {merged, merged});
+    WithBias(kMergerDown, prefix + "merger.linear_fc2", {hidden_, merged});
+    for (; layer_ < vision.depth(); ++layer_) VisionBlock(absl::StrCat(prefix, "blocks.", layer_, "."));
+  }
+
+  void VisionBlock(const std::string& prefix) {
+    const wire::ModelShape::Vision& vision = shape_.vision();
+    const int64_t width = vision.width(), ffn = vision.ffn_width();
+    const Padding half_heads{width / vision.heads() / 2, PaddedHeadSize(vision) / 2};
+    const Padding ffn_columns{ffn, kernels::RoundUp(ffn, 64)};
+    WithBias(kVisionAttentionNorm, prefix + "norm1", {width});
+    WithBias(kVisionQuery, prefix + "attn.qkv", {3 * width, width}, {0, width}, half_heads);
+    WithBias(kVisionKeyValue, prefix + "attn.qkv", {3 * width, width}, {width, 2 * width}, half_heads);
+    WithBias(kVisionOut, prefix + "attn.proj", {width, width}).column_padding = half_heads;
+    WithBias(kVisionFfnNorm, prefix + "norm2", {width});
+    WithBias(kVisionUp, prefix + "mlp.linear_fc1", {ffn, width}, {0, ffn}, ffn_columns);
+    WithBias(kVisionDown, prefix + "mlp.linear_fc2", {width, ffn}).column_padding = ffn_columns;
+  }
+
+  // Declares a module's bias, and its weight, which is returned.
+  Declaration& WithBias(Parameter parameter, const std::string& module, const std::vector<int64_t>& shape) {
+    return WithBias(parameter, module, shape, {0, shape[0]}, {shape[0], shape[0]});
+  }
+  Declaration& WithBias(Parameter parameter, const std::string& module, const std::vector<int64_t>& shape,
+                        Span rows, Padding padding) {
+    const auto add = [&](const char* suffix, const std::vector<int64_t>& stored_shape) -> Declaration& {
+      Slices slices;
+      for (int64_t row = rows.first; row < rows.first + rows.count; row += padding.run) {
+        slices.push_back(
+            {module + suffix, stored_shape, {row, padding.run}, 0, padding.padded - padding.run});
+      }
+      Declaration& added =
+          Add(parameter, stored_shape.size() > 1 ? kPlainMatrix : kVector, std::move(slices));
+      added.columns = {0, ColumnsOf(stored_shape)};
+      return added;
+    };
+    add(".bias", {shape[0]}).bias = true;
+    return add(".weight", shape);
+  }
+
   bool Stored(const std::string& name) const { return stored_.contains(name); }
 
   // Of a matrix that reads the hidden state.
@@ -190,7 +243,7 @@ class Table {
 
   Declaration& Add(Parameter parameter, Declaration::Kind kind, Slices slices) {
     int rows = 0;
-    for (const Slice& slice : slices) rows += slice.rows.count;
+    for (const Slice& slice : slices) rows += slice.rows.count + slice.gap;
     return declarations_.emplace_back(
         Declaration{parameter, layer_, kind, {0, hidden_}, std::move(slices), rows});
   }
@@ -221,6 +274,14 @@ class Table {
 };
 
 }  // namespace
+
+std::optional<std::string> VisionPrefix(const StoredTensors& stored) {
+  for (const char* prefix : {"model.visual.", "model.language_model.visual.", "visual."}) {
+    const auto first = stored.lower_bound(prefix);
+    if (first != stored.end() && first->first.starts_with(prefix)) return prefix;
+  }
+  return std::nullopt;
+}
 
 std::vector<Declaration> DeclareParameters(const wire::ModelShape& shape, const wire::Shard& shard,
                                            const StoredTensors& stored) {

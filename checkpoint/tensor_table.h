@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -17,7 +18,16 @@ struct Slice {
   std::string tensor;
   std::vector<int64_t> shape;  // of the whole tensor
   Span rows;
-  int matrix = 0;  // which of the rank's experts it belongs to
+  int matrix = 0;   // which of the rank's experts it belongs to
+  int64_t gap = 0;  // rows of zeros that follow
+};
+
+// Each `run` stored rows or columns take `padded`, of which the last are zeros.
+struct Padding {
+  int64_t run = 1;
+  int64_t padded = 1;
+
+  int64_t operator()(int64_t index) const { return index / run * padded + index % run; }
 };
 
 // One rank's part of a parameter: the slices' rows in order, cut to `columns`.
@@ -28,6 +38,7 @@ struct Declaration {
     kPlainMatrix,  // always bf16
     kVector,       // fp32, with the columns outermost
     kNormFromOne,  // a vector to which 1 is added
+    kTable,        // fp32, row by row
   };
 
   Parameter parameter;
@@ -37,17 +48,25 @@ struct Declaration {
   std::vector<Slice> slices;
   int rows = 0;  // of each matrix
   int matrices = 1;
+  Padding column_padding;
+  bool bias = false;  // it is the parameter's bias
 
-  bool IsVector() const { return kind == Kind::kVector || kind == Kind::kNormFromOne; }
+  int64_t PaddedColumns() const { return column_padding(columns.count); }
+  bool IsVector() const {
+    return kind == Kind::kVector || kind == Kind::kNormFromOne || kind == Kind::kTable;
+  }
   // A rank's blocks of scales must be the checkpoint's.
   bool MayBeFp8() const {
     return (kind == Kind::kLinear || kind == Kind::kSwiglu) && columns.first % kernels::kScaleBlock == 0 &&
            columns.count % kernels::kScaleBlock == 0;
   }
   kernels::WeightShape Shape(kernels::WeightFormat format) const {
-    return {rows, static_cast<int>(columns.count), matrices, kind == Kind::kSwiglu, format};
+    return {rows, static_cast<int>(PaddedColumns()), matrices, kind == Kind::kSwiglu, format};
   }
 };
+
+// What the names of the vision tower's tensors start with; nothing if there are none.
+std::optional<std::string> VisionPrefix(const StoredTensors& stored);
 
 // Every parameter of a model. The names in `stored` choose among the layouts that are in use; it may be
 // empty where only sizes matter. Parameters of the whole model have layer 0.

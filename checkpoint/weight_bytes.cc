@@ -27,7 +27,7 @@ int64_t WeightBytes(const Config& config, const wire::Shard& shard) {
   }
   int64_t bytes = 0;
   for (const Declaration& one : DeclareParameters(config.shape, shard, {})) {
-    const int64_t values = one.matrices * one.columns.count * one.rows;
+    const int64_t values = one.matrices * one.PaddedColumns() * one.rows;
     if (one.IsVector()) {
       bytes += values * sizeof(float);
     } else if (config.fp8 && values > 0 && one.MayBeFp8() && !IsWithin(one.slices[0].tensor, unquantized)) {

@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "checkpoint/locate.h"
+#include "checkpoint/vision_config.h"
 #include "checkpoint/weight_bytes.h"
 #include "cli/command.h"
 #include "parallel/planner.h"
@@ -24,6 +25,7 @@ struct PlanOptions {
   int tp = 1;
   double gpu_gib = 80;
   int tokens = 8192;
+  bool text_only = false;
 };
 
 struct Sizes {
@@ -55,9 +57,9 @@ std::string Show(const wire::Range& range) {
 void PrintModel(const checkpoint::Config& config) {
   const wire::ModelShape& shape = config.shape;
   const int gdn_layers = std::ranges::count(shape.layers(), wire::ModelShape::GATED_DELTA);
-  absl::PrintF("%s in %s: %d GDN and %d attention layers%s\n\n", config.model_type,
+  absl::PrintF("%s in %s: %d GDN and %d attention layers%s%s\n\n", config.model_type,
                config.fp8 ? "FP8" : "bf16", gdn_layers, shape.layers_size() - gdn_layers,
-               shape.mtp() ? ", and an MTP head" : "");
+               shape.mtp() ? ", and an MTP head" : "", shape.has_vision() ? "; a vision tower" : "");
 }
 
 void PrintRanks(const Sizes& sizes) {
@@ -99,7 +101,8 @@ void PrintFit(const checkpoint::Config& config, const PlanOptions& options, cons
 absl::Status RunPlan(const PlanOptions& options) {
   ABSL_ASSIGN_OR_RETURN(const std::filesystem::path folder,
                         checkpoint::Locate(options.model, options.locate));
-  ABSL_ASSIGN_OR_RETURN(const checkpoint::Config config, checkpoint::ReadConfig(folder));
+  ABSL_ASSIGN_OR_RETURN(checkpoint::Config config, checkpoint::ReadConfig(folder));
+  if (!options.text_only) ABSL_RETURN_IF_ERROR(checkpoint::ReadVisionConfig(folder, config.shape));
   ABSL_ASSIGN_OR_RETURN(const Sizes sizes, Measure(config, options, options.tp));
   PrintModel(config);
   PrintRanks(sizes);
@@ -118,6 +121,7 @@ Command DefinePlan(CLI::App& app) {
   app.add_option("--gpu-gib", options->gpu_gib, "One GPU's memory")->check(CLI::Range(1.0, 1e5));
   app.add_option("--tokens", options->tokens, "A sequence's length, prompt and reply together")
       ->check(CLI::Range(1, 1 << 24));
+  app.add_flag("--text-only", options->text_only, "Leave the vision tower out");
   return [options] { return RunPlan(*options); };
 }
 

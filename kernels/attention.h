@@ -24,7 +24,12 @@ struct Attention {
   Matrix<const float> rotation;
   // Keys before this position are hidden: 0, or 1 for the MTP layer. A row that sees no key gives zeros.
   int first_key = 0;
+  // If set, in prefill: nothing is appended, `qkv` needs only the queries, and every row sees so many keys.
+  int all_keys = 0;
   Matrix<Bf16> out;  // [rows, heads * head_size]. Without data, the op only appends to the cache
+
+  // One past the last key that the row at `position` sees.
+  MEKONG_HOST_DEVICE int KeysEnd(int position) const { return all_keys > 0 ? all_keys : position + 1; }
 };
 
 }  // namespace mekong::kernels

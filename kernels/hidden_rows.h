@@ -19,7 +19,7 @@ struct alignas(16) RowPiece {
   }
 };
 
-// to[row] = from[sources[row]], or from[row] without sources.
+// to[row] = from[sources[row]], or from[row] without sources, or zeros if `from` is left empty.
 struct CopyRows {
   Matrix<const Bf16> from;
   const int32_t* sources;

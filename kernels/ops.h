@@ -17,6 +17,7 @@
 #include "kernels/rotation.h"
 #include "kernels/sampling.h"
 #include "kernels/sequences.h"
+#include "kernels/vision.h"
 
 namespace mekong::kernels {
 
@@ -28,10 +29,11 @@ concept ItemOp = requires(const T& op) {
   op(int64_t{0});
 };
 
-using Op = std::variant<AddNorm, Attention, Embed, Experts, GatedDelta, Linear, LinearToFloat, ScoreTokens,
-                        FindCutoff, MakeShortlist,
-                        // Item ops.
-                        AcceptTokens, BeginDecode, ChooseToken, CopyRows, DraftFromRepeats, FindRepeats,
-                        MakeRotation, PreviousHidden, ReadRows, SaveHidden, StoreDrafts>;
+using Op =
+    std::variant<AddBias, AddLayerNorm, AddNorm, Attention, Embed, Experts, GatedDelta, Linear, LinearToFloat,
+                 ScoreTokens, FindCutoff, MakeShortlist,
+                 // Item ops.
+                 AcceptTokens, BeginDecode, ChooseToken, CopyRows, DraftFromRepeats, EmbedPlaces, FindRepeats,
+                 MakePatches, MakeRotation, PreviousHidden, ReadRows, SaveHidden, StoreDrafts>;
 
 }  // namespace mekong::kernels

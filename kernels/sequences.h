@@ -54,10 +54,11 @@ struct BeginDecode {
   }
 };
 
-// Looks up each row's token and position.
+// Looks up each row's token, and its position as text that follows all of its sequence's media.
 struct ReadRows {
   Batch batch;
   Matrix<const int32_t> history;  // [slot, position]
+  const int32_t* rope_shifts;     // [slot]
   int32_t* tokens;
   RopePosition* positions;
 
@@ -66,7 +67,8 @@ struct ReadRows {
     const Segment& segment = batch.segments[batch.segment_of_row[row]];
     const int32_t position = segment.position + row - segment.first_row;
     tokens[row] = history[segment.slot][position];
-    positions[row] = {position, position, position};
+    const int32_t shifted = position + rope_shifts[segment.slot];
+    positions[row] = {shifted, shifted, shifted};
   }
 };
 

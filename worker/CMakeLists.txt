@@ -5,6 +5,7 @@ mekong_library(worker
     group.cc
     hardware.cc
     layers.cc
+    media_encoder.cc
     model.cc
     pass_builder.cc
     residual_stream.cc
@@ -13,6 +14,7 @@ mekong_library(worker
     staging.cc
     step_outputs.cc
     token_sampler.cc
+    vision_tower.cc
   DEPS mekong_kernels_cpu mekong_planner mekong_step_proto mekong_ucc mekong_weight_loader)
 mekong_library(constraints SOURCES constraints.cc DEPS mekong_grammar_vocabulary mekong_step_proto)
 mekong_library(weight_loader SOURCES weight_loader.cc DEPS mekong_checkpoint)

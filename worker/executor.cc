@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/log/check.h"
+#include "worker/media_layout.h"
 
 namespace mekong::worker {
 namespace {
@@ -55,7 +56,12 @@ Executor::Executor(kernels::Device& device, const Group& group, Arena& arena, co
       last_rows_(arena.Array<int32_t>(limits.slots())),
       repeats_(arena.Array<kernels::Repeat>(limits.slots() * kernels::kRepeatLanes)),
       draw_sources_(arena.Array<int32_t>(sampler_.max_rows())),
-      drawing_segments_(arena.Array<kernels::Segment>(limits.slots())) {}
+      drawing_segments_(arena.Array<kernels::Segment>(limits.slots())) {
+  if (!model.vision()) return;
+  encoder_.emplace(device, group, arena, *model.vision(), shape,
+                   std::min(shape.vision().max_tokens(), limits.max_model_len()));
+  media_rows_ = arena.Rows<kernels::Bf16>(limits.max_prefill_rows(), shape.hidden_size());
+}
 
 absl::Status Executor::ReserveScratch() {
   return device_.ReserveScratch([&] {
@@ -69,6 +75,7 @@ absl::Status Executor::ReserveScratch() {
       const Activations hidden = model_.Forward(pass);
       if (model_.mtp()) model_.mtp()->Forward(pass, hidden);
     }
+    if (encoder_) encoder_->Measure();
     sampler_.Sample({.hidden = passes_.Hidden(1),
                      .count = sampler_.max_rows(),
                      .sources = draw_sources_,
@@ -79,6 +86,7 @@ absl::Status Executor::ReserveScratch() {
 void Executor::Attach(const PagePool& pool, Staging& staging) {
   pool_ = &pool;
   passes_.Prepare(rope_, pool.on_device(), staging);
+  if (encoder_) encoder_->Prepare(staging);
 }
 
 void Executor::Arrange(const wire::Step& step, StepIo& io) {
@@ -172,11 +180,33 @@ void Executor::Accept(const DecodeShape& shape) {
 
 void Executor::RunChunks(Phase phase, const Chunks& chunks, StepIo& io) {
   if (chunks.empty()) return;
-  const Pass pass = passes_.ForChunks(phase, chunks, io.staging);
+  const std::vector<MediaRows> media = GatherMedia(chunks, io.staging);
+  Pass pass = passes_.ForChunks(phase, chunks, slots_, io.staging);
+  pass.media = media;
   const Activations hidden = model_.Forward(pass);
   KeepMtpCurrent(pass, hidden, nullptr);
   for (const wire::Chunk& chunk : chunks) Fork(chunk);
   DrawFromChunks(chunks, hidden, io);
+}
+
+// Copies, since encoding one medium may push another out of the cache.
+std::vector<MediaRows> Executor::GatherMedia(const Chunks& chunks, Staging& staging) {
+  std::vector<MediaRows> gathered;
+  int chunk_row = 0;
+  for (const wire::Chunk& chunk : chunks) {
+    for (const wire::Medium& medium : slots_[chunk.slot()].media) {
+      const int begin = std::max(chunk.begin(), medium.position()), end = std::min(chunk.end(), End(medium));
+      if (begin >= end) continue;
+      const int row = chunk_row + begin - chunk.begin();
+      const Activations all = encoder_.value().Embeddings(medium, staging),
+                        copy = media_rows_.Rows(row, end - begin);
+      device_.Run(kernels::CopyRows{.from = all.Rows(begin - medium.position(), copy.rows), .to = copy});
+      gathered.push_back({row, copy});
+    }
+    slots_.DropPixels(chunk.slot(), chunk.end());
+    chunk_row += chunk.end() - chunk.begin();
+  }
+  return gathered;
 }
 
 void Executor::Fork(const wire::Chunk& chunk) const {

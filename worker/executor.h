@@ -2,8 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
+#include "worker/media_encoder.h"
 #include "worker/model.h"
 #include "worker/page_pool.h"
 #include "worker/pass_builder.h"
@@ -27,6 +29,10 @@ class Executor {
   absl::Status ReserveScratch();
   void Attach(const PagePool& pool, Staging& staging);
   std::span<int32_t> ExchangeBuffer() const { return passes_.ExchangeBuffer(); }
+  // Whenever a group forms, since its ranks must agree on what is cached.
+  void ForgetMedia() {
+    if (encoder_) encoder_->Forget();
+  }
 
   // The parts of a step.
   void Arrange(const wire::Step& step, StepIo& io);
@@ -48,6 +54,7 @@ class Executor {
   void Verify(const DecodeShape& shape);
   void Accept(const DecodeShape& shape);
 
+  std::vector<MediaRows> GatherMedia(const Chunks& chunks, Staging& staging);
   void DrawFromChunks(const Chunks& chunks, Activations hidden, StepIo& io);
   void Fork(const wire::Chunk& chunk) const;
   void AppendDrawn(const kernels::Segment* segments, int sequences) const;
@@ -62,6 +69,8 @@ class Executor {
   Slots slots_;
   PassBuilder passes_;
   TokenSampler sampler_;
+  std::optional<MediaEncoder> encoder_;
+  Activations media_rows_;  // by row of the pass
 
   int32_t* decoding_slots_;
   std::vector<int32_t> uploaded_slots_;  // what decoding_slots_ holds

@@ -8,7 +8,13 @@ using enum checkpoint::Parameter;
 
 void VocabParallelEmbedding::operator()(const Pass& pass) const {
   pass.stream.Restart(pass.batch.rows);
-  pass.device.Run(kernels::Embed{pass.tokens, table_, first_token_, pass.stream.Share()});
+  const Activations share = pass.stream.Share();
+  pass.device.Run(kernels::Embed{pass.tokens, table_, first_token_, share});
+  for (const auto& [first_row, embeddings] : pass.media) {
+    kernels::CopyRows copy{.to = share.Rows(first_row, embeddings.rows)};
+    if (first_token_ == 0) copy.from = embeddings;
+    pass.device.Run(copy);
+  }
 }
 
 Model::Model(WeightLoader& loader, const wire::ModelShape& shape, const wire::Shard& shard)
@@ -19,6 +25,7 @@ Model::Model(WeightLoader& loader, const wire::ModelShape& shape, const wire::Sh
     layers_.emplace_back(LayerSource{loader, shape, shard, layer});
   }
   if (shape.mtp()) mtp_.emplace(LayerSource{loader, shape, shard, shape.layers_size()}, embedding_);
+  if (shape.has_vision()) vision_.emplace(loader, shape.vision());
 }
 
 int Model::widest() const {

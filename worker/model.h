@@ -5,17 +5,19 @@
 #include <vector>
 
 #include "worker/layers.h"
+#include "worker/vision_tower.h"
 
 namespace mekong::worker {
 
-// Split by token: the rank that holds a token's row contributes it, and the others zeros.
+// Split by token: the rank that holds a token's row contributes it, and the others zeros. Media count as
+// the first rank's.
 class VocabParallelEmbedding {
  public:
   VocabParallelEmbedding(WeightLoader& loader, const wire::Shard& shard)
       : table_(loader.Matrix(checkpoint::Parameter::kEmbedding)), first_token_(shard.vocabulary().begin()) {}
 
   const kernels::Weight& table() const { return table_; }
-  // Starts the residual stream from the pass's tokens.
+  // Starts the residual stream from the pass's tokens and media.
   void operator()(const Pass& pass) const;
 
  private:
@@ -57,6 +59,7 @@ class Model {
   // This rank's rows of the vocabulary.
   const kernels::Weight& output_head() const { return output_head_; }
   const std::optional<MtpHead>& mtp() const { return mtp_; }
+  const std::optional<VisionTower>& vision() const { return vision_; }
 
  private:
   VocabParallelEmbedding embedding_;
@@ -64,6 +67,7 @@ class Model {
   const float* final_norm_;
   kernels::Weight output_head_;
   std::optional<MtpHead> mtp_;
+  std::optional<VisionTower> vision_;
 };
 
 }  // namespace mekong::worker

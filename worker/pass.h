@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "kernels/device.h"
 #include "worker/residual_stream.h"
@@ -15,6 +16,12 @@ struct Workspace {
   kernels::Matrix<float> router;
 };
 
+// Embeddings that take the place of some consecutive rows' tokens.
+struct MediaRows {
+  int first_row;
+  kernels::Matrix<const kernels::Bf16> embeddings;
+};
+
 struct Pass {
   kernels::Device& device;
   ResidualStream& stream;
@@ -23,6 +30,7 @@ struct Pass {
   kernels::Cache cache;
   const int32_t* tokens;                  // [rows]
   kernels::Matrix<const float> rotation;  // [rows, ...]
+  std::span<const MediaRows> media;
 
   // A block's first intermediate result, and its second.
   Activations Projected(int columns) const { return View(workspace.projected, columns); }

@@ -6,6 +6,7 @@
 
 #include "absl/log/check.h"
 #include "parallel/planner.h"
+#include "worker/media_layout.h"
 
 namespace mekong::worker {
 
@@ -39,7 +40,8 @@ void PassBuilder::Prepare(const wire::ModelShape::Rope& rope, std::byte* pool, S
   staging.Upload(axes_, std::span(rope.axes().data(), rope.axes_size()));
 }
 
-Pass PassBuilder::ForChunks(kernels::Phase phase, const Chunks& chunks, Staging& staging) {
+Pass PassBuilder::ForChunks(kernels::Phase phase, const Chunks& chunks, const Slots& slots,
+                            Staging& staging) {
   kernels::Batch batch{.phase = phase, .sequences = chunks.size()};
   std::vector<kernels::Segment> segments;
   std::vector<int32_t> segment_of_row, snapshot_pages;
@@ -65,7 +67,16 @@ Pass PassBuilder::ForChunks(kernels::Phase phase, const Chunks& chunks, Staging&
   staging.Upload(segment_of_row_, segment_of_row);
   staging.Upload(snapshots_, snapshots);
   staging.Upload(snapshot_pages_, snapshot_pages);
-  return Begin(batch);
+
+  const Pass pass = ReadRows(batch);
+  for (const kernels::Segment& segment : segments) {
+    const std::vector<wire::Medium>& media = slots[segment.slot].media;
+    if (media.empty() || End(media.back()) <= segment.position) continue;
+    staging.Upload(positions_ + segment.first_row,
+                   RopePositions(media, segment.position, segment.position + segment.rows));
+  }
+  MakeRotation(batch.rows);
+  return pass;
 }
 
 Pass PassBuilder::ForDecode(kernels::BeginDecode op) {
@@ -76,7 +87,9 @@ Pass PassBuilder::ForDecode(kernels::BeginDecode op) {
   op.segments = segments_;
   op.segment_of_row = segment_of_row_;
   device_.Run(op);
-  return Begin(DecodeView(op.sequences, op.rows_each).batch);
+  const Pass pass = ReadRows(DecodeView(op.sequences, op.rows_each).batch);
+  MakeRotation(pass.batch.rows);
+  return pass;
 }
 
 Pass PassBuilder::DecodeView(int sequences, int rows_each) {
@@ -97,12 +110,14 @@ Pass PassBuilder::View(const kernels::Batch& batch) {
   return pass;
 }
 
-Pass PassBuilder::Begin(const kernels::Batch& batch) {
+Pass PassBuilder::ReadRows(const kernels::Batch& batch) {
   const Pass pass = View(batch);
-  device_.Run(kernels::ReadRows{pass.batch, tables_.history, tokens_, positions_});
-  device_.Run(
-      kernels::MakeRotation{positions_, frequencies_, axes_, magnitude_, rotation_.Rows(0, batch.rows)});
+  device_.Run(kernels::ReadRows{pass.batch, tables_.history, tables_.rope_shifts, tokens_, positions_});
   return pass;
+}
+
+void PassBuilder::MakeRotation(int rows) const {
+  device_.Run(kernels::MakeRotation{positions_, frequencies_, axes_, magnitude_, rotation_.Rows(0, rows)});
 }
 
 }  // namespace mekong::worker

@@ -27,7 +27,7 @@ class PassBuilder {
   std::span<int32_t> ExchangeBuffer() const { return stream_.ExchangeBuffer(); }
 
   // The host knows where chunks lie.
-  Pass ForChunks(kernels::Phase phase, const Chunks& chunks, Staging& staging);
+  Pass ForChunks(kernels::Phase phase, const Chunks& chunks, const Slots& slots, Staging& staging);
   // Only the device knows where decoding sequences stand. `op` lacks the addresses that this class owns.
   Pass ForDecode(kernels::BeginDecode op);
   // These queue nothing: a pass that was laid out earlier, or one whose ops are only measured.
@@ -40,7 +40,8 @@ class PassBuilder {
   Activations Hidden(int rows) const { return stream_.Result(rows); }
 
  private:
-  Pass Begin(const kernels::Batch& batch);
+  Pass ReadRows(const kernels::Batch& batch);
+  void MakeRotation(int rows) const;
 
   kernels::Device& device_;
   SlotTables tables_;

@@ -45,6 +45,7 @@ class RankRunner final : public Runner {
 
   absl::Status Connect(parallel::Rendezvous rendezvous) override {
     ABSL_RETURN_IF_ERROR(group_.Await(*device_->Mark()));  // what was in flight when the last group ended
+    executor_->ForgetMedia();
     if (group_.ranks == 1) return absl::OkStatus();
     ABSL_RETURN_IF_ERROR(AgreeOnPool(rendezvous));
     ABSL_ASSIGN_OR_RETURN(group_.communicator, ConnectRanks(options_, *device_, rendezvous));

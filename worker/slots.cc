@@ -6,6 +6,7 @@
 #include "absl/container/btree_map.h"
 #include "absl/log/check.h"
 #include "parallel/planner.h"
+#include "worker/media_layout.h"
 
 namespace mekong::worker {
 namespace {
@@ -53,7 +54,8 @@ Slots::Slots(Arena& arena, const wire::Limits& limits, const wire::Range& vocabu
              .counts = arena.Rows<uint16_t>(slots, parallel::Size(vocabulary), kernels::Placement::kSparse),
              .biases = arena.Rows<kernels::TokenBias>(slots, kernels::kMaxBiases),
              .params = arena.Array<kernels::SamplingParams>(slots),
-             .cursors = arena.Array<kernels::Cursor>(slots)};
+             .cursors = arena.Array<kernels::Cursor>(slots),
+             .rope_shifts = arena.Array<int32_t>(slots)};
 }
 
 void Slots::Admit(const wire::Admission& admission, Staging& staging) {
@@ -67,7 +69,15 @@ void Slots::Admit(const wire::Admission& admission, Staging& staging) {
   sequence = {.tokens = {admission.tokens().begin(), admission.tokens().end()},
               .prompt_length = admission.prompt_length(),
               .params = Params(admission.sampling(), biases.size()),
-              .state_pages = {admission.state_pages().begin(), admission.state_pages().end()}};
+              .state_pages = {admission.state_pages().begin(), admission.state_pages().end()},
+              .media = {admission.media().begin(), admission.media().end()}};
+  const int32_t length = sequence.prompt_length;
+  for (const wire::Medium& medium : sequence.media) {
+    CHECK_LE(End(medium), length);
+    std::fill_n(sequence.tokens.begin() + medium.position(), Tokens(medium), medium.placeholder());
+  }
+  const int32_t shift = RopePositions(sequence.media, length, length + 1).front().axes[0] - length;
+  staging.Upload(tables_.rope_shifts + slot, std::span(&shift, 1));
   staging.Upload(tables_.history[slot], sequence.tokens);
   staging.Upload(tables_.state_pages[slot], sequence.state_pages);
   staging.Upload(tables_.biases[slot], biases);
@@ -83,6 +93,12 @@ void Slots::Grant(const wire::PageGrant& grant, Staging& staging) {
   std::ranges::copy(grant.pages(), pages.begin() + grant.first_index());
   staging.Upload(tables_.kv_pages[grant.slot()] + grant.first_index(),
                  std::span(pages).subspan(grant.first_index(), grant.pages_size()));
+}
+
+void Slots::DropPixels(int slot, int position) {
+  for (wire::Medium& medium : sequences_.at(slot).media) {
+    if (End(medium) <= position) std::string().swap(*medium.mutable_pixels());
+  }
 }
 
 std::vector<uint16_t> Slots::CountTokens(const Sequence& sequence) const {

@@ -21,6 +21,7 @@ struct SlotTables {
   kernels::Matrix<kernels::TokenBias> biases;
   kernels::SamplingParams* params;
   kernels::Cursor* cursors;
+  int32_t* rope_shifts;  // of the positions that follow the last medium
 };
 
 // A slot's tenant, as it was admitted.
@@ -30,6 +31,7 @@ struct Sequence {
   kernels::SamplingParams params{};
   std::vector<int32_t> kv_pages;
   std::vector<int32_t> state_pages;
+  std::vector<wire::Medium> media;
 };
 
 class Slots {
@@ -41,6 +43,8 @@ class Slots {
 
   void Admit(const wire::Admission& admission, Staging& staging);
   void Grant(const wire::PageGrant& grant, Staging& staging);
+  // Frees the pixels of the media that end by `position`.
+  void DropPixels(int slot, int position);
 
  private:
   std::vector<uint16_t> CountTokens(const Sequence& sequence) const;

@@ -68,6 +68,7 @@ struct Chunk {
   const StoredTensor* tensor;
   Span rows;
   Span columns;
+  checkpoint::Padding column_padding;
   kernels::Weight weight;
   int matrix;
   int first_row;
@@ -80,12 +81,18 @@ absl::Status LoadChunk(const Chunk& chunk, kernels::Device& device, std::byte* s
   if (fp8) {
     ABSL_ASSIGN_OR_RETURN(scales, tensor.ReadScales(chunk.rows, chunk.columns));
   }
-  if (fp8 || tensor.type == StoredTensor::Type::kBf16) {
+  const bool padded = chunk.weight.shape.columns != chunk.columns.count;
+  if (fp8 || (tensor.type == StoredTensor::Type::kBf16 && !padded)) {
     ABSL_RETURN_IF_ERROR(tensor.ReadRaw(chunk.rows, chunk.columns, staging));
   } else {
     ABSL_ASSIGN_OR_RETURN(const std::vector<float> values, tensor.ReadFloats(chunk.rows, chunk.columns));
-    std::ranges::transform(values, reinterpret_cast<kernels::Bf16*>(staging),
-                           [](float value) { return kernels::ToBf16(value); });
+    const auto [run, padded_run] =
+        padded ? chunk.column_padding : checkpoint::Padding{chunk.columns.count, chunk.columns.count};
+    auto* out = reinterpret_cast<kernels::Bf16*>(staging);
+    for (auto from = values.begin(); from != values.end(); from += run) {
+      out = std::transform(from, from + run, out, [](float value) { return kernels::ToBf16(value); });
+      out = std::fill_n(out, padded_run - run, kernels::Bf16{});
+    }
   }
   device.Pack(chunk.weight, {.matrix = chunk.matrix,
                              .first_row = chunk.first_row,
@@ -98,13 +105,14 @@ absl::Status LoadChunk(const Chunk& chunk, kernels::Device& device, std::byte* s
 absl::Status ReadVector(const Declaration& declaration, const StoredTensors& stored, float* out) {
   const int64_t columns = declaration.columns.count;
   const float offset = declaration.kind == Declaration::Kind::kNormFromOne ? 1 : 0;
+  const bool table = declaration.kind == Declaration::Kind::kTable;
   for (const Slice& slice : declaration.slices) {
     ABSL_ASSIGN_OR_RETURN(const std::vector<float> values,
                           stored.at(slice.tensor).ReadFloats(slice.rows, declaration.columns));
     for (size_t i = 0; i < values.size(); ++i) {
-      out[i % columns * declaration.rows + i / columns] = values[i] + offset;
+      out[table ? i : i % columns * declaration.rows + i / columns] = values[i] + offset;
     }
-    out += slice.rows.count;
+    out += (slice.rows.count + slice.gap) * (table ? columns : 1);
   }
   return absl::OkStatus();
 }
@@ -143,12 +151,9 @@ class FileLoader final : public WeightLoader {
     return weights;
   }
 
-  const float* Vector(Parameter parameter, int layer) override {
-    const Declaration& declaration = Find(parameter, layer);
-    CHECK(declaration.IsVector());
-    std::byte* data = Allocate(VectorBytes(declaration));
-    vectors_.emplace_back(&declaration, data);
-    return reinterpret_cast<const float*>(data);
+  const float* Vector(Parameter parameter, int layer) override { return AddVector(Find(parameter, layer)); }
+  const float* Bias(Parameter parameter, int layer) override {
+    return AddVector(Find(parameter, layer, /*bias=*/true));
   }
 
   absl::Status Load() override {
@@ -164,9 +169,9 @@ class FileLoader final : public WeightLoader {
   }
 
  private:
-  const Declaration& Find(Parameter parameter, int layer) const {
+  const Declaration& Find(Parameter parameter, int layer, bool bias = false) const {
     const auto found = std::ranges::find_if(declarations_, [&](const Declaration& one) {
-      return one.parameter == parameter && one.layer == layer;
+      return one.parameter == parameter && one.layer == layer && one.bias == bias;
     });
     CHECK(found != declarations_.end())
         << "layer " << layer << " has no parameter " << static_cast<int>(parameter);
@@ -180,20 +185,28 @@ class FileLoader final : public WeightLoader {
     return buffer.ok() ? buffers_.emplace_back(*std::move(buffer)).get() : nullptr;
   }
 
+  const float* AddVector(const Declaration& declaration) {
+    CHECK(declaration.IsVector());
+    std::byte* data = Allocate(VectorBytes(declaration));
+    vectors_.emplace_back(&declaration, data);
+    return reinterpret_cast<const float*>(data);
+  }
+
   void AddChunks(const Declaration& declaration, const kernels::Weight& weight, int first_row) {
     if (declaration.columns.count == 0) return;
     const int element_bytes = weight.shape.format == WeightFormat::kFp8 ? 1 : sizeof(kernels::Bf16);
     // A power of two, so that chunks seldom cut the tiles of a packed weight.
     const int64_t most_rows =
-        std::bit_floor<uint64_t>(kStagingBytes / (declaration.columns.count * element_bytes));
+        std::bit_floor<uint64_t>(kStagingBytes / (weight.shape.columns * element_bytes));
     std::vector<int> next_row(declaration.matrices, first_row);
     for (const Slice& slice : declaration.slices) {
       for (int64_t done = 0; done < slice.rows.count; done += most_rows) {
         const Span rows{slice.rows.first + done, std::min(most_rows, slice.rows.count - done)};
-        chunks_.push_back({&stored_.at(slice.tensor), rows, declaration.columns, weight, slice.matrix,
-                           next_row[slice.matrix]});
+        chunks_.push_back({&stored_.at(slice.tensor), rows, declaration.columns, declaration.column_padding,
+                           weight, slice.matrix, next_row[slice.matrix]});
         next_row[slice.matrix] += rows.count;
       }
+      next_row[slice.matrix] += slice.gap;
     }
   }
 

@@ -26,6 +26,7 @@ class WeightLoader {
                                                int layer) = 0;
   // In fp32. A zero-centred norm's weight has its 1 added.
   virtual const float* Vector(checkpoint::Parameter parameter, int layer = 0) = 0;
+  virtual const float* Bias(checkpoint::Parameter parameter, int layer = 0) = 0;
 
   virtual absl::Status Load() = 0;
 };

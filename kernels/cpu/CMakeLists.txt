@@ -13,6 +13,7 @@ mekong_library(kernels_cpu
     products.cc
     sampling.cc
     thread_pool.cc
+    vision.cc
   DEPS hwy::hwy)
 
 # That leaves SSE2, AVX2, AVX-512 and AVX-512 with bf16 on x86, and NEON with and without bf16 on Arm.

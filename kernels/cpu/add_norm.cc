@@ -36,12 +36,8 @@ namespace mekong::kernels::cpu {
 HWY_EXPORT(AddNormRow);
 
 void Run(const AddNorm& op, Context& context) {
-  constexpr int kRowsPerTask = 8;
   CHECK_EQ(op.residual.columns % 16, 0);
-  context.ParallelFor(DivideUp(op.residual.rows, kRowsPerTask), [&](int task, Scratch&) {
-    const int first = task * kRowsPerTask, end = std::min(first + kRowsPerTask, op.residual.rows);
-    for (int row = first; row < end; ++row) HWY_DYNAMIC_DISPATCH(AddNormRow)(op, row);
-  });
+  context.ForEachRow(op.residual.rows, [&](int row) { HWY_DYNAMIC_DISPATCH(AddNormRow)(op, row); });
 }
 
 }  // namespace mekong::kernels::cpu

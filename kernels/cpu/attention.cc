@@ -37,9 +37,10 @@ struct Block {
   int kv_head;
   int first_head = 0;  // of the query heads that read the KV head
   int heads = 0;
+  int keys = 0;  // that its last row sees
 
   int queries() const { return rows * heads; }
-  int spans() const { return DivideUp(position + rows, kSpanKeys); }
+  int spans() const { return DivideUp(keys, kSpanKeys); }
 };
 
 // Softmax attention over some of the keys, not yet divided by its total.
@@ -153,7 +154,7 @@ class Attender {
 
   void Attend(int span, const Partial& to) const {
     const int size = op_.cache.layout.head_size, first = span * kSpanKeys;
-    const int seen = block_.position + block_.rows, end = std::min(first + kSpanKeys, seen);
+    const int seen = block_.keys, end = std::min(first + kSpanKeys, seen);
     const int64_t half_bytes = op_.cache.layout.KvHeadBytes() / 2;
 
     for (int key = first; key < end; key += kPageTokens) {
@@ -167,7 +168,7 @@ class Attender {
 
     const float scale = 1 / std::sqrt(static_cast<float>(size));
     for (int i = 0; i < queries_.rows; ++i) {
-      const int last = std::min(block_.position + i / block_.heads + 1, end);
+      const int last = std::min(op_.KeysEnd(block_.position + i / block_.heads), end);
       Weigh(scores_[i], std::max(op_.first_key - first, 0), last - first, scale, weights_[i], to.peaks[i],
             to.totals[i]);
     }
@@ -255,6 +256,7 @@ std::vector<Block> Cut(const Attention& op, RowsOf rows_of) {
         block.first_row = segment.first_row + done;
         block.position = segment.position + done;
         block.rows = std::min(most - block.position % most, segment.rows - done);
+        block.keys = op.KeysEnd(block.position + block.rows - 1);
         blocks.push_back(block);
       }
     }
@@ -263,9 +265,11 @@ std::vector<Block> Cut(const Attention& op, RowsOf rows_of) {
 }
 
 void RunAttention(const Attention& op, Context& context) {
-  const std::vector<Block> pages = Cut(op, [](const Segment&, int) { return kPageTokens; });
-  context.ParallelFor(pages.size(),
-                      [&](int64_t i, Scratch& scratch) HWY_ATTR { Append(op, pages[i], scratch); });
+  if (op.all_keys == 0) {
+    const std::vector<Block> pages = Cut(op, [](const Segment&, int) { return kPageTokens; });
+    context.ParallelFor(pages.size(),
+                        [&](int64_t i, Scratch& scratch) HWY_ATTR { Append(op, pages[i], scratch); });
+  }
   if (op.out.data == nullptr) return;
 
   const std::vector<Block> blocks = Cut(op, [](const Segment& segment, int heads) {

@@ -45,4 +45,12 @@ void Context::ParallelFor(int64_t count, absl::FunctionRef<void(int64_t, Scratch
   });
 }
 
+void Context::ForEachRow(int rows, absl::FunctionRef<void(int row)> body) {
+  constexpr int kRowsPerTask = 8;
+  ParallelFor(DivideUp(rows, kRowsPerTask), [&](int task, Scratch&) {
+    const int first = task * kRowsPerTask, end = std::min(first + kRowsPerTask, rows);
+    for (int row = first; row < end; ++row) body(row);
+  });
+}
+
 }  // namespace mekong::kernels::cpu

@@ -49,6 +49,8 @@ class Context {
 
   // As ThreadPool::Run. What a task takes from its scratch lasts until the task returns.
   void ParallelFor(int64_t count, absl::FunctionRef<void(int64_t task, Scratch& scratch)> body);
+  // For light work, so that a task takes several rows.
+  void ForEachRow(int rows, absl::FunctionRef<void(int row)> body);
 
  private:
   Scratch shared_;

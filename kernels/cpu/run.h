@@ -7,6 +7,8 @@
 
 namespace mekong::kernels {
 
+struct AddBias;
+struct AddLayerNorm;
 struct AddNorm;
 struct Attention;
 struct Embed;
@@ -20,6 +22,8 @@ struct ScoreTokens;
 
 namespace cpu {
 
+void Run(const AddBias& op, Context& context);
+void Run(const AddLayerNorm& op, Context& context);
 void Run(const AddNorm& op, Context& context);
 void Run(const Attention& op, Context& context);
 void Run(const Embed& op, Context& context);

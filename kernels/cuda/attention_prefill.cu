@@ -120,17 +120,17 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 1)
   const SegmentBlocks::Share own = blocks.Find(gridDim.y - 1 - blockIdx.y);
   if (own.count <= 0) return;
   const int head = blockIdx.x, first_row = own.segment.first_row + own.first;
-  const int position = own.segment.position + own.first, pages = DivideUp(position + own.count, kPageTokens);
+  const int position = own.segment.position + own.first, end = op.KeysEnd(position + own.count - 1);
+  const int pages = DivideUp(end, kPageTokens);
 
-  PageWalk<kSize, kThreads, Products> walk(op, shared.page, own.segment.slot, op.heads.SharedHead(head),
-                                           position + own.count);
+  PageWalk<kSize, kThreads, Products> walk(op, shared.page, own.segment.slot, op.heads.SharedHead(head), end);
   walk.Start(0);
   StageQueries<kThreads>(rotator, shared.queries,
                          [&](int i) { return QueryPlace{first_row + min(i, own.count - 1), head}; });
 
   const auto last_key = [&](int r) {
     const int row = Warp() * kTileSize + TileRow(r);
-    return row < own.count ? position + row : -1;
+    return row < own.count ? op.KeysEnd(position + row) - 1 : -1;
   };
   const WarpShare share = {Warp(), 0, {last_key(0), last_key(1)}};
   RunningSoftmax<kSize> softmax;
@@ -162,7 +162,7 @@ void EnqueueAppend(const Attention& op, Stream& stream) {
 void Enqueue(const Attention& op, Stream& stream) {
   if (op.heads.heads == 0) return;
   if (op.out.columns > 0 && op.batch.phase == Phase::kDecode) return EnqueueAttentionDecode(op, stream);
-  EnqueueAppend(op, stream);
+  if (op.all_keys == 0) EnqueueAppend(op, stream);
   if (op.out.columns == 0) return;
   WithHeadSize(op, [&](auto size) {
     // Eight warps halve the loads. Four suit smaller GPUs, and work that would leave multiprocessors idle.

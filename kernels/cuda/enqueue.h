@@ -6,6 +6,8 @@
 
 namespace mekong::kernels {
 
+struct AddBias;
+struct AddLayerNorm;
 struct AddNorm;
 struct Attention;
 struct Embed;
@@ -19,6 +21,8 @@ struct ScoreTokens;
 
 namespace cuda {
 
+void Enqueue(const AddBias& op, Stream& stream);
+void Enqueue(const AddLayerNorm& op, Stream& stream);
 void Enqueue(const AddNorm& op, Stream& stream);
 void Enqueue(const Attention& op, Stream& stream);
 void Enqueue(const Embed& op, Stream& stream);

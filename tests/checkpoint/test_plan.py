@@ -41,9 +41,11 @@ def test_an_uneven_degree():
 
 
 def test_bytes_equal_the_published_size(tmp_path):
-    (row,), _ = plan(write_config(tmp_path, config(QWEN_0_8B)))
-    vision_tower = 2 * 100_592_896
-    assert float(row[8]) == pytest.approx((1_746_882_752 - vision_tower) / 2**30, abs=0.002)
+    folder, published, vision_tower = write_config(tmp_path, config(QWEN_0_8B)), 1_746_882_752, 2 * 100_592_896
+    (whole,), (text,) = plan(folder)[0], plan(folder, "--text-only")[0]
+    widened = 2 * 2304 * 768  # the table of positions is held in fp32
+    assert float(whole[8]) == pytest.approx((published + widened) / 2**30, abs=0.002)
+    assert float(text[8]) == pytest.approx((published - vision_tower) / 2**30, abs=0.002)
 
 
 def test_fp8_spares_the_modules_that_the_config_lists(tmp_path):

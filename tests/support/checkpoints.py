@@ -22,6 +22,23 @@ CACHE = ROOT / "build" / "checkpoints"
 GDN_HEAD = 128
 BLOCK = 128
 YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 256}
+# They follow the demo's added tokens, in this order. The keys are those of config.json.
+VISION_TOKENS = {
+    "vision_start_token_id": "<|vision_start|>",
+    "vision_end_token_id": "<|vision_end|>",
+    "image_token_id": "<|image_pad|>",
+    "video_token_id": "<|video_pad|>",
+}
+DEMO_ADDED_TOKENS = 9
+# Goes before the demo's template, whose messages are plain text.
+RENDER_PARTS = """{%- macro render(content) -%}
+  {%- for part in [{'text': content}] if content is string else content -%}
+    {%- if 'text' in part -%}{{- part.text -}}
+    {%- else -%}{{- '<|vision_start|><|' ~ ('video' if part.type == 'video' else 'image') ~ '_pad|><|vision_end|>' -}}
+    {%- endif -%}
+  {%- endfor -%}
+{%- endmacro -%}
+"""
 
 
 @dataclass(frozen=True)
@@ -41,7 +58,7 @@ class Spec:
     experts: int = 0
     experts_per_token: int = 3
     expert_width: int = 128
-    vision: tuple[int, int, int] = (1, 16, 32)  # depth, width, MLP width
+    vision: tuple[int, int, int, int] = (1, 64, 1, 64)  # depth, width, heads, MLP width
     tied: bool = False
     mtp: bool = False
     yarn: bool = False
@@ -71,6 +88,9 @@ MOE = Spec("qwen3_5_moe_text", experts=7, split_experts=(1,), shards=3)
 NEXT = Spec("qwen3_next", key_heads=3, value_heads=6, ffn=128, experts=10, split_experts=(0, 1, 2, 3))
 QWEN3 = Spec("qwen3", layers=2, query_heads=6, head_size=128)
 LLAMA = Spec("llama", hidden=192, layers=2, query_heads=6, head_size=64, tied=True)
+# Towers with heads of 64 and of 72; the second's widths need padding, as those of Qwen's largest tower do.
+VISION = Spec("qwen3_5", key_heads=1, value_heads=3, vision=(2, 192, 3, 256), mtp=True)
+VISION_72 = replace(VISION, vision=(2, 576, 8, 272), mtp=False)
 QWEN_0_8B = Spec(
     "qwen3_5",
     hidden=1024,
@@ -81,7 +101,7 @@ QWEN_0_8B = Spec(
     key_heads=16,
     value_heads=16,
     ffn=3584,
-    vision=(12, 768, 3072),
+    vision=(12, 768, 12, 3072),
     tied=True,
     mtp=True,
 )
@@ -123,9 +143,10 @@ def config(spec):
 
     whole = text
     if spec.multimodal:
-        depth, width, mlp = spec.vision
+        depth, width, heads, mlp = spec.vision
         vision = {"depth": depth, "hidden_size": width, "intermediate_size": mlp, "out_hidden_size": spec.hidden}
-        whole = {"model_type": spec.model_type, "text_config": text, "vision_config": vision}
+        whole = {"model_type": spec.model_type, "text_config": text, "vision_config": vision | {"num_heads": heads}}
+        whole |= {key: id for id, key in enumerate(VISION_TOKENS, spec.tokens + DEMO_ADDED_TOKENS)}
         whole["tie_word_embeddings"] = spec.tied
     if spec.fp8 and not spec.dequantized:
         scheme = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [BLOCK, BLOCK]}
@@ -257,16 +278,22 @@ class _Weights:
             self.linear(prefix + "experts.down_proj", spec.experts, spec.hidden, spec.expert_width, gain=0.5)
 
     def vision(self, prefix):
-        depth, width, mlp = self.spec.vision
+        depth, width, _, mlp = self.spec.vision
         block = {"norm1": [width], "norm2": [width], "attn.qkv": [3 * width, width], "attn.proj": [width, width]}
         block |= {"mlp.linear_fc1": [mlp, width], "mlp.linear_fc2": [width, mlp]}
         shapes = {f"blocks.{i}.{name}": shape for i in range(depth) for name, shape in block.items()}
         shapes |= {"patch_embed.proj": [width, 3, 2, 16, 16], "merger.norm": [width]}
         shapes |= {"merger.linear_fc1": [4 * width, 4 * width], "merger.linear_fc2": [self.spec.hidden, 4 * width]}
         for name, shape in shapes.items():
-            self.plain(f"{prefix}{name}.weight", *shape)
-            self.plain(f"{prefix}{name}.bias", shape[0])
-        self.plain(prefix + "pos_embed.weight", 2304, width)
+            if len(shape) == 1:
+                self.norm(f"{prefix}{name}.weight", width, mean=1)
+            else:
+                # Sharp attention, and embeddings as large as the tokens' own.
+                gain = {"attn.qkv": 1.6, "merger.linear_fc2": 0.2}.get(".".join(name.split(".")[-2:]), 1)
+                self.plain(f"{prefix}{name}.weight", *shape, gain=gain / math.sqrt(math.prod(shape[1:-1])))
+            deviation = 0.05 if name == "merger.linear_fc2" else 0.3
+            self.tensors[f"{prefix}{name}.bias"] = self.normal(shape[:1], deviation, self.dtype)
+        self.tensors[prefix + "pos_embed.weight"] = self.normal([2304, width], 0.5, self.dtype)
 
 
 def expand_scales(scales, shape):
@@ -298,11 +325,27 @@ def _write_tokenizer(spec, folder):
     vocabulary = {text: id for text, id in model["vocab"].items() if id < spec.tokens}
     model["merges"] = [pair for pair in model["merges"] if "".join(pair) in vocabulary]
     model["vocab"] = vocabulary | {f"Ġw{id}": id for id in range(len(vocabulary), spec.tokens)}
-    for id, token in enumerate(tokenizer["added_tokens"], spec.tokens):
+    added = tokenizer["added_tokens"]
+    assert len(added) == DEMO_ADDED_TOKENS
+    added += [added[0] | {"content": text} for text in VISION_TOKENS.values()] * spec.multimodal
+    for id, token in enumerate(added, spec.tokens):
         token["id"] = id
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     for name in "tokenizer_config.json", "chat_template.jinja":
         shutil.copy(DEMO / name, folder)
+
+
+def _write_processors(folder):
+    """With Qwen's own limits."""
+    common = {"patch_size": 16, "temporal_patch_size": 2, "merge_size": 2, "processor_class": "Qwen3VLProcessor"}
+    common |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    image = {"size": {"shortest_edge": 65536, "longest_edge": 16777216}}
+    video = {"size": {"shortest_edge": 4096, "longest_edge": 25165824}}
+    image["image_processor_type"], video["video_processor_type"] = "Qwen2VLImageProcessorFast", "Qwen3VLVideoProcessor"
+    (folder / "preprocessor_config.json").write_text(json.dumps(common | image))
+    (folder / "video_preprocessor_config.json").write_text(json.dumps(common | video))
+    template = folder / "chat_template.jinja"
+    template.write_text(RENDER_PARTS + template.read_text().replace("(m.content or '')", "render(m.content or '')"))
 
 
 def checkpoint(spec):
@@ -319,6 +362,8 @@ def checkpoint(spec):
             folder.mkdir()
             _write_weights(spec, folder)
             _write_tokenizer(spec, folder)
+            if spec.multimodal:
+                _write_processors(folder)
             (folder / "config.json").write_text(json.dumps(config(spec), indent=2))
     return folder
 

@@ -44,7 +44,7 @@ int main(int argc, char** argv) {
   worker::Chunks chunks;
   chunks.Add()->set_end(length);
 
-  const worker::Pass pass = passes.ForChunks(kernels::Phase::kPrefill, chunks, staging);
+  const worker::Pass pass = passes.ForChunks(kernels::Phase::kPrefill, chunks, slots, staging);
   const worker::Activations guesses =
       model.mtp()->Forward(pass, passes.PreviousHidden(pass, model.Forward(pass)));
   const kernels::Matrix<float> logits = arena.Rows<float>(length, shape.vocab_size());
