@@ -1,22 +1,17 @@
 // Times whole steps of a bf16 checkpoint on the CPU, from the step's message to its result.
-#include <barrier>
 #include <cmath>
 #include <fstream>
-#include <functional>
-#include <memory>
 #include <string>
-#include <vector>
 
 #include "absl/flags/flag.h"
 #include "absl/log/check.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "checkpoint/checkpoint.h"
-#include "kernels/cpu/thread_pool.h"
-#include "parallel/planner.h"
 #include "tests/benchmarks/admissions.h"
+#include "tests/benchmarks/images.h"
 #include "tests/benchmarks/limits.h"
-#include "worker/runner.h"
+#include "tests/worker/ranks.h"
 
 ABSL_FLAG(std::string, model, "", "A checkpoint's folder");
 ABSL_FLAG(int, tp, 1, "Ranks, which share the threads");
@@ -26,6 +21,7 @@ namespace {
 
 using kernels::kGdnHeadSize;
 using kernels::kPageTokens;
+using worker::Ranks;
 
 constexpr int kSlots = 32, kMaxLength = 8192, kPrefillRows = 512, kDrafts = 3, kDraftVocabulary = 32768;
 
@@ -73,68 +69,16 @@ class Floors {
   double kv_bytes_ = 0, flops_per_key_ = 0, state_bytes_ = 0;
 };
 
-// All ranks, each on a thread of this process, joined by the same collectives as workers are.
-class Ranks {
- public:
-  Ranks(const checkpoint::Checkpoint& checkpoint, int count)
-      : plan_(parallel::Plan(checkpoint.shape, count).value()),
-        runners_(count),
-        parts_(count),
-        barrier_(count),
-        pool_(count) {
-    wire::Limits limits;
-    limits.set_slots(kSlots);
-    limits.set_max_model_len(kMaxLength);
-    limits.set_max_prefill_rows(kPrefillRows);
-    limits.set_max_decode_rows(kSlots * (1 + kDrafts));
-    limits.set_max_drafts(kDrafts);
-    limits.set_token_count(checkpoint.shape.vocab_size());
-    OnEach([&](int rank) {
-      runners_[rank] = worker::Runner::Load({.checkpoint = checkpoint.folder,
-                                             .shape = checkpoint.shape,
-                                             .plan = plan_,
-                                             .limits = limits,
-                                             .rank = rank,
-                                             .local_rank = rank,
-                                             .local_ranks = count,
-                                             .threads = std::max(absl::GetFlag(FLAGS_threads) / count, 1)})
-                           .value();
-      CHECK_OK(runners_[rank]->Connect({.rank = rank,
-                                        .ranks = count,
-                                        .exchange = std::bind_front(&Ranks::Exchange, this, rank),
-                                        .abandoned = [] { return false; }}));
-    });
-  }
-
-  int pages_per_state() const { return plan_.pages_per_state(); }
-
-  void Run(const wire::Step& step) {
-    OnEach([&](int rank) {
-      CHECK_OK(runners_[rank]->Launch(step));
-      const wire::StepResult result = runners_[rank]->Poll().value().value();
-      for (const wire::SlotOutput& output : result.outputs()) CHECK_EQ(output.error(), "");
-    });
-  }
-
- private:
-  void OnEach(absl::FunctionRef<void(int)> job) {
-    pool_.Run(runners_.size(), [&](int rank, int) { job(rank); });
-  }
-
-  absl::StatusOr<std::vector<std::string>> Exchange(int rank, std::string part) {
-    parts_[rank] = std::move(part);
-    barrier_.arrive_and_wait();
-    std::vector<std::string> parts = parts_;
-    barrier_.arrive_and_wait();
-    return parts;
-  }
-
-  wire::ShardPlan plan_;
-  std::vector<std::unique_ptr<worker::Runner>> runners_;
-  std::vector<std::string> parts_;
-  std::barrier<> barrier_;
-  kernels::cpu::ThreadPool pool_;
-};
+worker::RunnerOptions Options(const wire::ModelShape& shape, int ranks) {
+  worker::RunnerOptions options{.threads = std::max(absl::GetFlag(FLAGS_threads) / ranks, 1)};
+  options.limits.set_slots(kSlots);
+  options.limits.set_max_model_len(kMaxLength);
+  options.limits.set_max_prefill_rows(kPrefillRows);
+  options.limits.set_max_decode_rows(kSlots * (1 + kDrafts));
+  options.limits.set_max_drafts(kDrafts);
+  options.limits.set_token_count(shape.vocab_size());
+  return options;
+}
 
 class Bench {
  public:
@@ -144,6 +88,16 @@ class Bench {
     const std::string name = absl::StrFormat("Prefill, %d tokens", length);
     if (!Wanted(name)) return;
     Report(name, floors_.Pass(1, length, 0, 1), [&] { RunPrompt(1, length); }, [&] { Admit(1, length); });
+  }
+
+  // The tower, and then the prefill of the image's tokens.
+  void Image(int side) {
+    const std::string name = absl::StrFormat("Image, %d x %d, to first token", side, side);
+    if (!Wanted(name) || !shape_.has_vision()) return;
+    const int length = side * side / (kTokenSide * kTokenSide);
+    Work work = floors_.Pass(1, length, 0, 1);
+    work.flops += TowerFlops(shape_, length);
+    Report(name, work, [&] { RunPrompt(1, length); }, [&] { Admit(1, length, side); });
   }
 
   // With random weights no draft is right, so the tokens counted are those that are verified.
@@ -169,9 +123,10 @@ class Bench {
  private:
   static constexpr int kReplyTokens = 4 * kPageTokens;
 
-  void Admit(int sequences, int length) {
-    const wire::Step step =
+  void Admit(int sequences, int length, int image_side = 0) {
+    wire::Step step =
         Admissions(sequences, length, kReplyTokens, ranks_.pages_per_state(), shape_.vocab_size());
+    if (image_side > 0) *step.mutable_admissions(0)->add_media() = NewImage(image_side);
     ranks_.Run(step);
     grants_ = step.grants();
   }
@@ -213,7 +168,7 @@ void Main() {
   const absl::Time start = absl::Now();
   const absl::StatusOr<checkpoint::Checkpoint> checkpoint = checkpoint::Open(absl::GetFlag(FLAGS_model));
   QCHECK_OK(checkpoint);
-  Ranks ranks(*checkpoint, absl::GetFlag(FLAGS_tp));
+  Ranks ranks(*checkpoint, absl::GetFlag(FLAGS_tp), Options(checkpoint->shape, absl::GetFlag(FLAGS_tp)));
   absl::PrintF("TP %d, loaded in %.2f s\n", absl::GetFlag(FLAGS_tp),
                absl::ToDoubleSeconds(absl::Now() - start));
 
@@ -221,6 +176,7 @@ void Main() {
   bench.Prefill(16);
   bench.Prefill(512);
   bench.Prefill(4096);
+  bench.Image(1024);
   bench.Decode(1, 0, 128);
   bench.Decode(1, kDrafts, 128);
   bench.Decode(1, 0, 4096);

@@ -10,9 +10,11 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "checkpoint/config.h"
+#include "checkpoint/vision_config.h"
 #include "kernels/cuda/device.h"
 #include "parallel/planner.h"
 #include "tests/benchmarks/admissions.h"
+#include "tests/benchmarks/images.h"
 #include "tests/gpu/random_weights.h"
 #include "tests/gpu/tracing_device.h"
 #include "worker/executor.h"
@@ -23,6 +25,7 @@ ABSL_FLAG(int, prompt, 8192, "Tokens of the prefill step");
 ABSL_FLAG(int, context, 2048, "Tokens that each decoding stream has, at most --prompt");
 ABSL_FLAG(std::vector<std::string>, streams, (std::vector<std::string>{"1", "16", "64", "256"}),
           "Of decode steps");
+ABSL_FLAG(int, image, 0, "Time only the vision tower, on a square with so many pixels a side");
 ABSL_FLAG(int, drafts, 0, "MTP drafts in each decode step");
 ABSL_FLAG(int, repeats, 32, "Decode steps that are timed together");
 ABSL_FLAG(double, terabytes, 3.0, "The memory bandwidth that floors assume, in a second");
@@ -64,7 +67,7 @@ class Bench {
     QCHECK_OK(executor_.ReserveScratch());
     const int64_t page_bytes = plan_.ranks(0).page_bytes();
     wire::PoolSize size;
-    size.set_device_pages((device_.FreeBytes() - kGraphBytes) / page_bytes);
+    size.set_device_pages(shape_.has_vision() ? 1 : (device_.FreeBytes() - kGraphBytes) / page_bytes);
     pool_.emplace(device_, arena_, page_bytes, size);
     QCHECK_OK(arena_.status());
     executor_.Attach(*pool_, io_.staging);
@@ -76,6 +79,22 @@ class Bench {
     const Trace trace = device_.Follow(0, step);
     Report(absl::StrFormat(R"("phase": "prefill", "streams": 1, "context": 0, "tokens": %d)", length),
            Seconds(step), trace);
+  }
+
+  void Tower(int side) {
+    const wire::Medium image = NewImage(side);
+    const int tokens = image.rows() * image.columns();
+    worker::MediaEncoder encoder(device_, group_, arena_, model_.vision().value(), shape_, tokens);
+    QCHECK_OK(arena_.status());
+    QCHECK_OK(device_.ReserveScratch([&] { encoder.Measure(); }));
+    encoder.Prepare(io_.staging);
+    const double seconds = Seconds([&] {
+      encoder.Forget();
+      encoder.Embeddings(image, io_.staging);
+    });
+    Print(absl::StrFormat(R"("phase": "vision tower", "streams": 1, "context": 0, "tokens": %d)", tokens),
+          R"("op": "Step")", 1, seconds,
+          TowerFlops(shape_, tokens) / group_.ranks / (absl::GetFlag(FLAGS_teraflops) * 1e12));
   }
 
   // Only the first stream's pages hold its prompt, which makes no difference to the time.
@@ -127,20 +146,21 @@ class Bench {
     return times[kRounds / 2];
   }
 
+  static void Print(const std::string& scene, const std::string& what, int count, double time, double floor) {
+    absl::PrintF("{%s, %s, \"count\": %d, \"ms\": %g, \"floor\": %g}\n", scene, what, count,
+                 1e3 * time / count, 1e3 * floor / count);
+  }
+
   void Report(const std::string& scene, double seconds, const Trace& trace) {
-    const auto print = [&](const std::string& what, int count, double time, double floor) {
-      absl::PrintF("{%s, %s, \"count\": %d, \"ms\": %g, \"floor\": %g}\n", scene, what, count,
-                   1e3 * time / count, 1e3 * floor / count);
-    };
     double floor = 0;
     for (const auto& [description, group] : trace) floor += group.floor_seconds;
-    print(R"("op": "Step")", 1, seconds, floor);
+    Print(scene, R"("op": "Step")", 1, seconds, floor);
     for (const auto& [description, group] : trace) {
       device_.ForgetRecords();
       const auto run_all = [&] {
         for (const kernels::Op& op : group.ops) device_.Run(op);
       };
-      print(description, group.ops.size(), Seconds([&] { device_.RunRecorded(0, run_all); }),
+      Print(scene, description, group.ops.size(), Seconds([&] { device_.RunRecorded(0, run_all); }),
             group.floor_seconds);
     }
     device_.ForgetRecords();
@@ -166,6 +186,8 @@ void Main() {
   absl::StatusOr<checkpoint::Config> config = checkpoint::ReadConfig(absl::GetFlag(FLAGS_model));
   QCHECK_OK(config);
   config->shape.set_mtp(absl::GetFlag(FLAGS_drafts) > 0);
+  const int image = absl::GetFlag(FLAGS_image);
+  if (image > 0) QCHECK_OK(checkpoint::ReadVisionConfig(absl::GetFlag(FLAGS_model), config->shape));
   std::vector<int> streams;
   int slots = 1;
   for (const std::string& word : absl::GetFlag(FLAGS_streams)) {
@@ -174,6 +196,7 @@ void Main() {
     slots = std::max(slots, streams.back());
   }
   Bench bench(*config, slots);
+  if (image > 0) return bench.Tower(image);
   bench.Prefill(absl::GetFlag(FLAGS_prompt));
   for (const int count : streams) bench.Decode(count, absl::GetFlag(FLAGS_context));
 }

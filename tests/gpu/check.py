@@ -11,12 +11,13 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from tests.support.checkpoints import MOE, QWEN_0_8B, ROOT, config
+from tests.support.checkpoints import MOE, QWEN_0_8B, ROOT, VISION, config
 
 PROGRAMS = ROOT / "build" / "tests" / "bin"
 PART_SECONDS = 520
 
 QWEN_9B = replace(QWEN_0_8B, hidden=4096, layers=32, query_heads=16, kv_heads=4, value_heads=32, ffn=12288, tied=False)
+QWEN_9B = replace(QWEN_9B, vision=(27, 1152, 16, 4304))
 QWEN_27B = replace(QWEN_9B, hidden=5120, layers=64, query_heads=24, value_heads=48, ffn=17408)
 QWEN_35B = replace(QWEN_9B, model_type="qwen3_5_moe", hidden=2048, layers=40, kv_heads=2, ffn=512)
 QWEN_35B = replace(QWEN_35B, experts=256, experts_per_token=8, expert_width=512)
@@ -74,6 +75,11 @@ class Check:
         runs += [("35B-A3B", replace(QWEN_35B, fp8=True), 1, 3), ("27B", replace(QWEN_27B, fp8=True), 1, 0)]
         return self._benchmark([*runs, ("9B", QWEN_9B, 1, 0), ("0.8B", QWEN_0_8B, 1, 0)], None)
 
+    def tower(self):
+        """the smallest and the largest vision tower, on a megapixel"""
+        runs = [("tiny", VISION, 1, 0)] if self._on_fibers else [("0.8B", QWEN_0_8B, 1, 0), ("9B", QWEN_9B, 1, 0)]
+        return self._benchmark(runs, None, image=64 if self._on_fibers else 1024)
+
     def peers(self):
         """each op of 35B-A3B at TP 1, 2, 4 and 8, beside PyTorch and fla"""
         from tests.gpu import peers
@@ -111,10 +117,12 @@ class Check:
         sanitizer = "compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no"
         return self._gtest("ops", sanitizer, flags)
 
-    def _benchmark(self, runs, peer):
+    def _benchmark(self, runs, peer, image=0):
         """Prints each step, and with a `peer` each of its ops too."""
         flags = ["--streams=1,64"] if peer else []
-        if self._on_fibers:
+        if image:
+            flags = [f"--image={image}", "--prompt=64", "--context=1", "--streams=1"]
+        elif self._on_fibers:
             runs, flags = [("tiny", MOE, 2, 0)], ["--prompt=64", "--context=7", "--streams=2", "--repeats=1"]
         print(f"{'':70} {'count':>5} {'ms':>9} {'floor':>9} {'share':>5}  {'peer ms' if peer else ''}")
         shares = []

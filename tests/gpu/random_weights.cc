@@ -59,12 +59,16 @@ class RandomLoader final : public worker::WeightLoader {
     return vector;
   }
 
+  const float* Bias(Parameter parameter, int layer) override {
+    return arena_.Array<float>(Find(parameter, layer).rows);
+  }
+
   absl::Status Load() override { return arena_.status(); }
 
  private:
   const Declaration& Find(Parameter parameter, int layer) const {
     return *std::ranges::find_if(declarations_, [&](const Declaration& one) {
-      return one.parameter == parameter && one.layer == layer;
+      return one.parameter == parameter && one.layer == layer && !one.bias;
     });
   }
 

@@ -9,6 +9,7 @@ add_library(mekong_op_suite OBJECT
   linear_test.cc
   op_test.cc
   sampling_test.cc
+  vision_test.cc
 )
 target_link_libraries(mekong_op_suite PUBLIC mekong_base GTest::gmock)
 target_compile_options(mekong_op_suite PRIVATE -O1)

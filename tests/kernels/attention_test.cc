@@ -198,6 +198,37 @@ TEST_P(AttentionTest, LongContextIsSummedInOneOrder) {
   }
 }
 
+using BidirectionalAttentionTest = AttentionTest;
+
+TEST_F(BidirectionalAttentionTest, EveryRowSeesEveryKeyInAnyCuts) {
+  for (const auto& [size, tokens] : {std::pair(64, 4), std::pair(64, 324), std::pair(128, 132)}) {
+    Start({.heads = {2, 2, 1, 0},
+           .head_size = size,
+           .gated = false,
+           .rotated_pairs = size / 2,
+           .causal = false},
+          1, tokens, /*normed=*/false);
+    const Rows sequence = Sequence(tokens);
+    Rows queries = sequence;
+    for (auto& row : queries) row.resize(2 * size);
+    RunOp(AppendOnly(Phase::kPrefill, {{0, &sequence, 0, tokens}}));
+    const auto attend = [&](int first, int rows) {
+      const std::vector<Piece> pieces = {{0, &queries, first, rows}};
+      Attention op = AppendOnly(Phase::kPrefill, pieces);
+      op.all_keys = sequence.size();
+      op.out = Poisoned<Bf16>(rows, op.qkv.columns);
+      RunOp(op);
+      return Outputs(op.out, pieces)[0];
+    };
+    const Rows whole = attend(0, tokens);
+    EXPECT_LT(Error(whole, sequence), kTolerance) << tokens << " tokens";
+    Rows pieced;
+    for (int first = 0; first < tokens; first += 64)
+      Append(pieced, attend(first, std::min(64, tokens - first)));
+    EXPECT_TRUE(SameBits(Flatten(pieced), Flatten(whole))) << tokens << " tokens";
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(, AttentionTest, testing::Values(Phase::kPrefill, Phase::kDecode),
                          testing::PrintToStringParamName());
 

@@ -111,7 +111,7 @@ Rows ReferenceAttention(const AttentionLayer& layer, const Rows& sequence, int f
       const Vector query = NormAndRotate(layer, Head(layer, sequence[t], head), layer.q_norm, t);
       Vector sum(layer.head_size);
       double total = 0;
-      for (int key = layer.first_key; key <= t; ++key) {
+      for (int key = layer.first_key; key < (layer.causal ? t + 1 : tokens); ++key) {
         const double weight = std::exp(Dot(query, keys[key]) / std::sqrt(layer.head_size));
         AddScaled(sum, values[key], weight);
         total += weight;

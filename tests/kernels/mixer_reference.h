@@ -17,6 +17,7 @@ struct AttentionLayer {
   int first_key = 0;
   std::vector<float> q_norm, k_norm;  // or both empty
   float epsilon = 0.01;
+  bool causal = true;
 
   int columns() const { return ((gated ? 2 : 1) * heads.heads + 2 * heads.shared_heads) * head_size; }
   // Cosines and then sines.

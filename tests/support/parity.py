@@ -34,6 +34,13 @@ def random_prompts(tokens, lengths=PROMPT_LENGTHS):
     return [list(itertools.islice(stream, length)) for length in lengths]
 
 
+@dataclass(eq=False)
+class Media:
+    """The pixel values and grids that a processor gives. They need a Reference whose loader has the tower."""
+
+    inputs: dict[str, torch.Tensor]
+
+
 @dataclass
 class Trace:
     """What a server said of one sequence. Row i is its prediction from tokens[: i + 1]."""
@@ -42,6 +49,7 @@ class Trace:
     tokens: tuple[int, ...]
     ids: torch.Tensor  # [rows, 1 + ALTERNATIVES]: the next token, then the likeliest ones
     logprobs: torch.Tensor
+    media: Media | None = None
 
 
 def record(server, prompts, reply_tokens=REPLY_TOKENS):
@@ -64,24 +72,27 @@ def record(server, prompts, reply_tokens=REPLY_TOKENS):
 class Model:
     """A checkpoint in transformers. It remembers the sequences that it has run."""
 
-    def __init__(self, folder, dtype, device="cpu", **settings):
+    def __init__(self, folder, dtype, device="cpu", loader=transformers.AutoModelForCausalLM, **settings):
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        self.module, report = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=dtype, output_loading_info=True, **settings
-        )
+        self.module, report = loader.from_pretrained(folder, dtype=dtype, output_loading_info=True, **settings)
         assert not report["missing_keys"]
         self.module.to(device).requires_grad_(False)
         self._run = functools.cache(self._run)
 
-    def _run(self, tokens):
+    def _run(self, tokens, media=None):
         """The last hidden states and their logits' log-sum-exp; all the logits could take gigabytes."""
         ids = torch.tensor([tokens], device=self.module.device)
-        hidden = self.module.model(ids, use_cache=False).last_hidden_state[0]
+        inputs = {}
+        if media:
+            config = self.module.config
+            inputs = {name: values.to(ids.device) for name, values in media.inputs.items()}
+            inputs["mm_token_type_ids"] = (ids == config.image_token_id) + 2 * (ids == config.video_token_id)
+        hidden = self.module.model(ids, use_cache=False, **inputs).last_hidden_state[0]
         return hidden, torch.cat([self.module.lm_head(rows).float().logsumexp(-1) for rows in hidden.split(256)])
 
     def logprobs(self, trace):
-        hidden, total = self._run(trace.tokens[:-1])
+        hidden, total = self._run(trace.tokens[:-1], trace.media)
         head = self.module.lm_head.weight[trace.ids.to(hidden.device)]
         logits = torch.einsum("rd,rkd->rk", hidden.float(), head.float()).to(hidden.dtype)
         return (logits.float() - total[:, None]).cpu()
@@ -127,8 +138,12 @@ def error_ratios(traces, reference, truth=None):
 
 
 def assert_parity(server, reference, prompts, reply_tokens=REPLY_TOKENS):
+    return assert_close(record(server, prompts, reply_tokens), reference)
+
+
+def assert_close(traces, reference):
     """Returns the worst ratio."""
-    ratios = error_ratios(record(server, prompts, reply_tokens), reference)
+    ratios = error_ratios(traces, reference)
     worst = max(ratios, key=ratios.get)
     print(
         f"error over bf16's: prefill {ratios['prefill, quantile 0.5']:.2f}, "
