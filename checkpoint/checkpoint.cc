@@ -45,8 +45,9 @@ absl::StatusOr<Checkpoint> Open(const std::filesystem::path& folder, const OpenO
   const auto is_mtp = [](const auto& entry) { return entry.first.starts_with("mtp."); };
   checkpoint.shape.set_mtp(options.mtp && std::ranges::any_of(stored, is_mtp));
   if (stored.contains("lm_head.weight")) checkpoint.shape.set_tied_embeddings(false);
-  if (options.vision && VisionPrefix(stored))
+  if (options.vision && VisionPrefix(stored)) {
     ABSL_RETURN_IF_ERROR(ReadVisionConfig(folder, checkpoint.shape));
+  }
   ABSL_RETURN_IF_ERROR(CheckTensors(checkpoint.shape, stored));
 
   ABSL_ASSIGN_OR_RETURN(checkpoint.defaults, ReadGenerationDefaults(folder, checkpoint.shape.vocab_size()));
