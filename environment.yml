@@ -20,6 +20,9 @@ dependencies:
   - pcre2=10
   - libutf8proc=2
   - libcurl=8
+  - libjpeg-turbo=3
+  - libpng=1.6
+  - libwebp-base=1
   - prometheus-cpp=1
   - cli11=2
   - indicators=2

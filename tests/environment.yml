@@ -4,6 +4,9 @@ channels:
 dependencies:
   - python=3.12
   - pytorch-cpu=2
+  - torchvision=*=cpu*
+  - pillow
+  - ffmpeg
   - clang-format=22
   - clang-tools=22
   - clang-22  # holds the compiler headers that clang-tidy reads
