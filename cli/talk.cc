@@ -9,6 +9,7 @@
 #include "CLI/CLI.hpp"
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 #include "cli/command.h"
 #include "cli/connection.h"
@@ -83,7 +84,7 @@ absl::StatusOr<v1::GenerateRequest> Opening(const TalkOptions& options) {
 absl::Status Generate(const TalkOptions& options, std::string prompt, bool raw) {
   if (prompt == "-") {
     prompt.assign(std::istreambuf_iterator<char>(std::cin), {});
-    prompt = std::string(absl::StripPrefix(prompt, "\uFEFF"));
+    prompt = absl::StrReplaceAll(absl::StripPrefix(prompt, "\uFEFF"), {{"\r\n", "\n"}});
   }
   if (prompt.empty()) return absl::InvalidArgumentError("the prompt is empty");
   ABSL_ASSIGN_OR_RETURN(v1::GenerateRequest request, Opening(options));

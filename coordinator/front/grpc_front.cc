@@ -152,7 +152,7 @@ class InferenceService : public v1::Inference::CallbackService {
       status = path_.Schedule(request.ByteSizeLong(), [&context, &response, reactor, compute] {
         absl::StatusOr<Response> result = absl::CancelledError();
         if (!context.IsCancelled()) result = compute();
-        if (result.ok()) response = *std::move(result);
+        if (result.ok()) response = std::move(*result);
         reactor->Finish(ToGrpc(result.status()));
       });
     }

@@ -36,8 +36,8 @@ def test_generate_keeps_reasoning_and_stats_off_standard_output(server):
 
 def test_generate_continues_raw_text(server):
     command = [MEKONG, "generate", "--server", server.grpc_address, "--temperature", 0, "--max-tokens", 5]
-    expected = server.generate(text="Once upon a", temperature=0, max_tokens=5).text
-    assert run(*command, "--raw", "Once upon a")[1] == expected + "\n"
+    expected = server.generate(text="A fox.\n\nOnce upon a\n", temperature=0, max_tokens=5).text
+    assert run(*command, "--raw", "-", input=b"A fox.\r\n\r\nOnce upon a\r\n")[1] == expected + "\n"
 
 
 @pytest.mark.parametrize(

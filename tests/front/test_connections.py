@@ -1,6 +1,8 @@
 """Bad bodies; clients that are slow, many or gone; keys, TLS and ports. http_server_test.cc has the timeouts."""
 
+import contextlib
 import json
+import random
 import resource
 import signal
 import ssl
@@ -121,6 +123,37 @@ def test_a_client_that_leaves_before_any_answer_cancels_its_request(server):
         connection.sendall(post("/v1/completions", {"prompt": "Once", **FLOOD}))
         wait_for(lambda: open_requests(server) == 1)
     wait_for(lambda: open_requests(server) == 0, timeout=5)
+
+
+def come_and_go(server, seed):
+    """Sends a request, and leaves at a random point."""
+    choose = random.Random(seed)
+    options = {"n": choose.choice([1, 3]), "max_tokens": choose.choice([1, 500]), "stop": ["the"], "seed": seed}
+    text = "Once upon a time " * choose.choice([1, 1, 1, 5000])
+    with contextlib.suppress(grpc.RpcError, ConnectionError):
+        if seed % 2:
+            list(server.stream(text=text, timeout=choose.random() / 50, **options))
+            return
+        request = post("/v1/completions", {"prompt": [text] * 2, "stream": seed % 4 == 0, **options})
+        with connect(server) as connection:
+            connection.sendall(request[: choose.randrange(4 * len(request))])
+            time.sleep(choose.random() / 50)
+
+
+def test_clients_that_vanish_leave_nothing_behind_and_do_not_upset_a_shutdown():
+    # With this variable glibc overwrites freed memory, so that a stale pointer shows.
+    with Server("--model", "demo", "--threads", 1, env={"MALLOC_PERTURB_": "165"}) as server:
+        assert_serves(server)
+        descriptors = psutil.Process(server.process.pid).num_fds
+        before = descriptors()
+        with ThreadPoolExecutor(16) as pool:
+            list(pool.map(come_and_go, [server] * 600, range(600)))
+            wait_for(lambda: open_requests(server) == 0 and descriptors() <= before)
+            assert_serves(server)
+            for index, _ in enumerate(pool.map(come_and_go, [server] * 200, range(200))):
+                if index == 50:
+                    server.process.send_signal(signal.SIGTERM)
+        assert server.process.wait(30) == 0
 
 
 def test_a_thousand_connections_at_once(server):
