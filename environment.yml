@@ -23,6 +23,7 @@ dependencies:
   - libjpeg-turbo=3
   - libpng=1.6
   - libwebp-base=1
+  - zstd=1
   - prometheus-cpp=1
   - cli11=2
   - indicators=2

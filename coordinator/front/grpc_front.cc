@@ -13,6 +13,7 @@
 #include "coordinator/front/host_port.h"
 #include "coordinator/front/request_path.h"
 #include "coordinator/text/utf8.h"
+#include "proto/health.pb.h"
 #include "proto/inference.grpc.pb.h"
 
 namespace mekong::coordinator {
@@ -151,7 +152,7 @@ class InferenceService : public v1::Inference::CallbackService {
       status = path_.Schedule(request.ByteSizeLong(), [&context, &response, reactor, compute] {
         absl::StatusOr<Response> result = absl::CancelledError();
         if (!context.IsCancelled()) result = compute();
-        if (result.ok()) response = *std::move(result);
+        if (result.ok()) response = std::move(*result);
         reactor->Finish(ToGrpc(result.status()));
       });
     }
@@ -193,6 +194,7 @@ class Listener : public GrpcFront {
 
   absl::Status Start(const FrontOptions& options) {
     grpc::EnableDefaultHealthCheckService(true);
+    google::protobuf::LinkMessageReflection<grpc::health::v1::HealthCheckRequest>();
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
     int port = 0;

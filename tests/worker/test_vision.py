@@ -11,9 +11,20 @@ from dataclasses import dataclass
 import pytest
 import torch
 from transformers import AutoModelForImageTextToText
+from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 from tests.support.checkpoints import QWEN_0_8B, VISION, VISION_72, checkpoint, config
-from tests.support.parity import ALTERNATIVES, Media, Reference, Trace, assert_close, random_prompts
+from tests.support.parity import (
+    ALLOWED_RATIO,
+    ALTERNATIVES,
+    Media,
+    Model,
+    Reference,
+    Trace,
+    assert_close,
+    error_ratios,
+    random_prompts,
+)
 from tests.support.server import BIN
 
 MEAN, DEVIATION = torch.tensor([0.45, 0.5, 0.6]), torch.tensor([0.5, 0.3, 0.4])
@@ -133,7 +144,7 @@ def reference(spec):
     return Reference(checkpoint(spec), loader=AutoModelForImageTextToText)
 
 
-def assert_like_transformers(spec, workers, *prompts):
+def record(workers, *prompts):
     traces = []
     for prompt, rows in zip(prompts, workers.run(*prompts), strict=True):
         tokens = (prompt.tokens[0], *(row["token"] for row in rows))
@@ -141,7 +152,11 @@ def assert_like_transformers(spec, workers, *prompts):
         ids = torch.tensor([[row["token"], *row["topTokens"]] for row in rows])
         logprobs = torch.tensor([[row["logprob"], *row["topLogprobs"]] for row in rows])
         traces.append(Trace(len(prompt.tokens), tokens, ids, logprobs, prompt.for_transformers()))
-    assert_close(traces, reference(spec))
+    return traces
+
+
+def assert_like_transformers(spec, workers, *prompts):
+    assert_close(record(workers, *prompts), reference(spec))
 
 
 def mixed_prompts(spec):
@@ -161,6 +176,36 @@ def test_logprobs_match_transformers(spec, ranks):
         assert_like_transformers(spec, workers, *mixed_prompts(spec))
 
 
+# Each changes the result of one of transformers' functions.
+MISTAKES = {
+    "height and width swapped in the tower": (qwen, "get_vision_position_ids", lambda ids: ids.flip(-1)),
+    "the table of positions sampled at one corner": (
+        qwen,
+        "get_vision_interpolation_indices_and_weights",
+        lambda both: (both[0][:, :1].expand(-1, 4), both[1]),
+    ),
+    "height and width swapped in the text": (qwen.Qwen3_5Model, "get_vision_position_ids", lambda ids: ids[[0, 2, 1]]),
+    "positions that ignore media": (qwen.Qwen3_5Model, "compute_3d_position_ids", lambda _: None),
+}
+
+
+@pytest.mark.full
+def test_the_comparison_sees_mistakes():
+    with start(VISION) as workers:
+        traces = record(workers, mixed_prompts(VISION)[0])
+    for name, (owner, function, spoil) in MISTAKES.items():
+        model, right = (
+            Model(checkpoint(VISION), torch.float32, loader=AutoModelForImageTextToText),
+            getattr(owner, function),
+        )
+        error_ratios(traces, reference(VISION))  # so that the reference has run before the patch
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(owner, function, lambda *given, f=right, g=spoil, **named: g(f(*given, **named)))
+            ratio = max(error_ratios(traces, reference(VISION), model.logprobs).values())
+        print(f"{name}: {ratio:.1f} times bf16's error")
+        assert ratio > 2 * ALLOWED_RATIO, name
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("spec", [VISION, VISION_72], ids=["heads of 64", "heads of 72"])
 def test_cuda_kernels_match_transformers(spec):
@@ -174,7 +219,7 @@ def test_an_image_of_several_slabs():
         assert_like_transformers(VISION, workers, Prompt(VISION, 3, Noise(31, 35), 20))
 
 
-@pytest.mark.manual
+@pytest.mark.full
 def test_the_published_layout():
     with start(QWEN_0_8B, ranks=3) as workers:
         assert_like_transformers(QWEN_0_8B, workers, Prompt(QWEN_0_8B, 5, Noise(7, 11), 20))
