@@ -11,14 +11,13 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "checkpoint/certificates.h"
 #include "checkpoint/json_file.h"
 
 namespace mekong::checkpoint {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr char kSystemCertificates[] = "/etc/ssl/certs/ca-certificates.crt";
 
 std::string Variable(const char* name, std::string_view fallback = "") {
   const char* value = std::getenv(name);
@@ -66,9 +65,7 @@ class Request {
     Set(CURLOPT_CONNECTTIMEOUT, long{timeout_seconds});
     Set(CURLOPT_LOW_SPEED_LIMIT, 1L);
     Set(CURLOPT_LOW_SPEED_TIME, long{timeout_seconds});
-    // libcurl's own default lies in the environment that built it, which an installed copy lacks.
-    const std::string certificates = Variable("SSL_CERT_FILE", kSystemCertificates);
-    if (std::error_code ignored; fs::exists(certificates, ignored)) Set(CURLOPT_CAINFO, certificates.c_str());
+    TrustSystemCertificates(curl_.get());
     if (!hub.token.empty()) {
       // libcurl drops this on a redirect to another host, port or scheme.
       Set(CURLOPT_HTTPAUTH, CURLAUTH_BEARER);

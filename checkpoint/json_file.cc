@@ -171,6 +171,18 @@ std::vector<int64_t> JsonObject::Integers(std::string_view key, int64_t min, int
   return integers;
 }
 
+std::vector<double> JsonObject::Numbers(std::string_view key, double min, double max) const {
+  std::vector<double> numbers;
+  for (const Json* item : Items(key)) {
+    if (!item->is_number() || item->get<double>() < min || item->get<double>() > max) {
+      Refuse(key, absl::StrCat("must hold numbers from ", min, " to ", max));
+      return {};
+    }
+    numbers.push_back(item->get<double>());
+  }
+  return numbers;
+}
+
 std::vector<std::string> JsonObject::Texts(std::string_view key) const {
   std::vector<std::string> texts;
   for (const Json* item : Items(key)) {

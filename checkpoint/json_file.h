@@ -44,6 +44,7 @@ class JsonObject {
 
   // An absent list is empty, and a lone value is a list of one.
   std::vector<int64_t> Integers(std::string_view key, int64_t min, int64_t max) const;
+  std::vector<double> Numbers(std::string_view key, double min, double max) const;
   std::vector<std::string> Texts(std::string_view key) const;
   std::vector<JsonObject> Objects(std::string_view key) const;
 

@@ -242,6 +242,7 @@ std::vector<MediaRows> Executor::GatherMedia(const Chunks& chunks, Staging& stag
   std::vector<MediaRows> gathered;
   int chunk_row = 0;
   for (const wire::Chunk& chunk : chunks) {
+    slots_.TakePixels(chunk);
     for (const wire::Medium& medium : slots_[chunk.slot()].media) {
       const int begin = std::max(chunk.begin(), medium.position()), end = std::min(chunk.end(), End(medium));
       if (begin >= end) continue;

@@ -12,8 +12,15 @@ namespace {
 // The worth of a snapshot that only an edit would reach, against one that the next turn will.
 constexpr double kSpareWorth = 1.0 / 16;
 
-std::string_view PageBytes(const CacheKey& key, int index) {
-  return {reinterpret_cast<const char*>(&key.tokens[index * kPageTokens]), kPageTokens * sizeof(int32_t)};
+// A page's tokens, on a first page the salt, and the media that begin in it, whose tokens are all alike.
+std::string LabelOf(const CacheKey& key, int index) {
+  const int begin = index * kPageTokens;
+  std::string label(reinterpret_cast<const char*>(&key.tokens[begin]), kPageTokens * sizeof(int32_t));
+  if (index == 0) absl::StrAppend(&label, key.salt.size(), ":", key.salt);
+  for (const PromptMedium& medium : MediaWithin(key.media, begin, begin + kPageTokens)) {
+    if (medium.Begin() >= begin) absl::StrAppend(&label, medium.Begin(), ":", medium.layout.key());
+  }
+  return label;
 }
 
 }  // namespace
@@ -30,7 +37,7 @@ struct PrefixCache::Entry {
 };
 
 struct PrefixCache::Node {
-  std::string label;  // the page's tokens, and on a first page the salt
+  std::string label;
   Node* parent = nullptr;
   absl::flat_hash_map<std::string_view, std::unique_ptr<Node>> children;  // by label
   int children_on_device = 0;
@@ -73,8 +80,7 @@ void PrefixCache::FlushCopies(wire::Step& step) {
 }
 
 PrefixCache::Node* PrefixCache::Child(const Node* parent, const CacheKey& key, int depth) const {
-  const auto found = depth == 0 ? parent->children.find(absl::StrCat(PageBytes(key, 0), key.salt))
-                                : parent->children.find(PageBytes(key, depth));
+  const auto found = parent->children.find(LabelOf(key, depth));
   return found == parent->children.end() ? nullptr : found->second.get();
 }
 
@@ -153,7 +159,7 @@ void PrefixCache::Extend(Path& path, const CacheKey& key, int32_t page, uint64_t
   if (node == nullptr) {
     auto child = std::make_unique<Node>();
     node = child.get();
-    node->label = absl::StrCat(PageBytes(key, path.size()), path.empty() ? key.salt : "");
+    node->label = LabelOf(key, path.size());
     node->parent = parent;
     parent->children.emplace(node->label, std::move(child));
   } else if (node->kv.tier == kHost) {

@@ -15,6 +15,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "coordinator/engine/page_pool.h"
+#include "coordinator/engine/prompt_media.h"
 #include "coordinator/engine/snapshot_plan.h"
 #include "proto/step.pb.h"
 
@@ -24,6 +25,7 @@ namespace mekong::coordinator {
 struct CacheKey {
   std::string_view salt;
   std::span<const int32_t> tokens;
+  std::span<const PromptMedium> media;
 };
 
 // A radix tree with a node for each full page of a prompt. A node has its KV page, and may have a snapshot

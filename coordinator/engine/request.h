@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -9,6 +10,7 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
+#include "coordinator/engine/prompt_media.h"
 #include "proto/step.pb.h"
 
 namespace mekong::coordinator {
@@ -30,6 +32,9 @@ struct EngineRequest {
   // Prompt lengths at which later prompts are likely to part from this one, such as the end of the system
   // turn. The first and the last few are used.
   std::vector<int> fork_hints;
+  // In order. Their pixels stay until the request ends, since its prompt may have to be read again.
+  std::vector<PromptMedium> media;
+  std::shared_ptr<const void> media_lease;  // whatever accounts for that memory
 };
 
 enum class FinishReason { kStop, kLength };

@@ -27,7 +27,7 @@ struct OpenRequest : EngineRequest {
   bool started = false;     // it has drawn a token
   bool paused = false;
 
-  CacheKey Key() const { return {cache_salt, prompt}; }
+  CacheKey Key() const { return {cache_salt, prompt, media}; }
   int PromptLength() const { return prompt.size(); }
 };
 
@@ -41,6 +41,7 @@ struct Residence {
   // Chunks have been planned for [0, position) of the `admitted` tokens. Once for all, it decodes.
   int position = 0;
   int admitted = 0;
+  int pixels_sent = 0;  // for the media that end by this position
 };
 
 struct Sequence : Residence {

@@ -16,13 +16,27 @@ constexpr int kMaxSnapshotsPerStep = 64;
 constexpr int kMaxPassedOver = 16;  // waiting sequences, in one step
 constexpr int kForkLookahead = 4;   // waiting prompts that a chunk is compared with
 constexpr int kOvertakingRatio = 4;
+// A step with this much takes no further pixels, since heartbeats wait while it is sent.
+constexpr size_t kEnoughPixelBytes = 16 << 20;
 
 bool IsGone(const Sequence* sequence) { return sequence->phase != Phase::kRunning; }
+
+// The position of the first medium that only one of two prompts has.
+int SharedMediaEnd(const OpenRequest& a, const OpenRequest& b) {
+  const auto identity = [](const PromptMedium& medium) {
+    return std::pair<int, std::string_view>(medium.Begin(), medium.layout.key());
+  };
+  const auto [in_a, in_b] = std::ranges::mismatch(a.media, b.media, {}, identity, identity);
+  constexpr int kNone = std::numeric_limits<int>::max();
+  return std::min(in_a == a.media.end() ? kNone : in_a->Begin(),
+                  in_b == b.media.end() ? kNone : in_b->Begin());
+}
 
 // The pages that `follower` could take from the cache once `leader` has been read.
 int SharedPages(const OpenRequest& leader, const OpenRequest& follower) {
   if (follower.sampling.has_prompt_logprobs() || leader.cache_salt != follower.cache_salt) return 0;
-  const int limit = PagesFor(std::min(leader.PromptLength(), follower.PromptLength())) - 1;
+  const int limit = std::min(PagesFor(std::min(leader.PromptLength(), follower.PromptLength())) - 1,
+                             SharedMediaEnd(leader, follower) / kPageTokens);
   const auto page = [](const OpenRequest& request, int index) {
     return &request.prompt[index * kPageTokens];
   };
@@ -30,6 +44,12 @@ int SharedPages(const OpenRequest& leader, const OpenRequest& follower) {
   while (pages < limit && std::equal(page(leader, pages), page(leader, pages + 1), page(follower, pages)))
     ++pages;
   return pages;
+}
+
+// Those that the positions up to `end` need, and that the workers lack.
+std::span<const PromptMedium> UnsentMedia(const Sequence& sequence, int end) {
+  if (end == sequence.position) return {};
+  return MediaWithin(sequence.request->media, std::max(sequence.position, sequence.pixels_sent), end);
 }
 
 }  // namespace
@@ -155,6 +175,7 @@ void StepBuilder::AddAdmission(const Sequence& sequence, bool with_prompt_logpro
   admission.mutable_tokens()->Add(sequence.reply.begin(), sequence.reply.end());
   admission.set_prompt_length(request.PromptLength());
   admission.mutable_state_pages()->Add(sequence.state_pages.begin(), sequence.state_pages.end());
+  for (const PromptMedium& medium : request.media) *admission.add_media() = medium.layout;
   *admission.mutable_sampling() = request.sampling;
   admission.mutable_sampling()->set_choice(sequence.choice);
   if (!with_prompt_logprobs) admission.mutable_sampling()->clear_prompt_logprobs();
@@ -168,7 +189,29 @@ int StepBuilder::RowsToRun(const Sequence& sequence, bool replay) const {
       std::min<double>(std::max(affordable, least), replay ? replay_rows_left_ : prefill_rows_left_);
   if (replay) return std::min(sequence.RowsLeft(), room);
   const int rest = sequence.request->PromptLength() - sequence.position;
-  return rest <= room ? rest : room / kPageTokens * kPageTokens;
+  return RowsWhosePixelsFit(sequence, rest <= room ? rest : room / kPageTokens * kPageTokens);
+}
+
+// A step's first page of prompt always runs, so that no medium is too large.
+int StepBuilder::RowsWhosePixelsFit(const Sequence& sequence, int rows) const {
+  size_t bytes = pixel_bytes_;
+  for (const PromptMedium& medium : UnsentMedia(sequence, sequence.position + rows)) {
+    if (bytes >= kEnoughPixelBytes) {
+      const int before = std::max(medium.Begin() - sequence.position, 0) / kPageTokens * kPageTokens;
+      return std::min(rows, std::max(before, pixel_bytes_ == 0 ? kPageTokens : 0));
+    }
+    bytes += medium.pixels.size();
+  }
+  return rows;
+}
+
+void StepBuilder::AddPixels(wire::Chunk& chunk, Sequence& sequence) {
+  for (const PromptMedium& medium : UnsentMedia(sequence, chunk.end())) {
+    (*chunk.mutable_pixels())[&medium - sequence.request->media.data()] = medium.pixels;
+    pixel_bytes_ += medium.pixels.size();
+    record_.prefill_work += medium.Tokens();  // the tower's
+    sequence.pixels_sent = medium.End();
+  }
 }
 
 void StepBuilder::AddChunk(Sequence& sequence) {
@@ -181,8 +224,9 @@ void StepBuilder::AddChunk(Sequence& sequence) {
   wire::Chunk& chunk = replay ? *step_.add_replay() : *step_.add_prefill();
   chunk.set_slot(sequence.slot);
   chunk.set_begin(sequence.position);
-  sequence.position += rows;
-  chunk.set_end(sequence.position);
+  chunk.set_end(sequence.position + rows);
+  AddPixels(chunk, sequence);
+  sequence.position = chunk.end();
   const bool draws = sequence.RowsLeft() == 0;
   AddTask({&sequence, sequence.slot, chunk.begin(), chunk.end(), draws ? 1 : 0, /*decodes=*/false});
   if (replay) return;

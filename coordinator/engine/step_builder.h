@@ -59,7 +59,9 @@ class StepBuilder {
   void AddAdmission(const Sequence& sequence, bool with_prompt_logprobs);
 
   int RowsToRun(const Sequence& sequence, bool replay) const;
+  int RowsWhosePixelsFit(const Sequence& sequence, int rows) const;
   void AddChunk(Sequence& sequence);
+  void AddPixels(wire::Chunk& chunk, Sequence& sequence);
   void AddSnapshots(wire::Chunk& chunk, Publication& publication);
   void AddForks(wire::Chunk& chunk, Publication& publication);
   void AddTask(const Task& task);
@@ -73,6 +75,7 @@ class StepBuilder {
   std::vector<Sequence*> readers_;  // running, with tokens left to prefill or replay
   std::vector<Publication> publications_;
   double max_work_ = 0;
+  size_t pixel_bytes_ = 0;
   int prefill_rows_left_;
   int replay_rows_left_;
   int snapshots_left_;
