@@ -21,8 +21,8 @@ inline wire::Medium NewImage(int pixels_a_side) {
   image.set_key(std::to_string(++made));
   image.mutable_pixels()->resize(pixels_a_side * pixels_a_side * kernels::kColors);
   std::ranges::generate(*image.mutable_pixels(), std::minstd_rand());
-  image.mutable_mean()->Resize(kernels::kColors, 0.5f);
-  image.mutable_deviation()->Resize(kernels::kColors, 0.5f);
+  image.mutable_mean()->resize(kernels::kColors, 0.5f);
+  image.mutable_deviation()->resize(kernels::kColors, 0.5f);
   return image;
 }
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.checkpoint.commands import SUM, finish, output, refusal, start
-from tests.support.checkpoints import DEMO, MOE, checkpoint
+from tests.support.checkpoints import DEMO, MOE, VISION, checkpoint
 
 PORTS = ("--grpc-port", 0, "--http-port", 0)
 BYTES = {"BF16": 2, "F32": 4, "F8_E4M3": 1, "I16": 2}
@@ -202,6 +202,35 @@ def test_a_fine_tune_that_lost_its_mtp_head(folder):
     tensors = load_file(DEMO / "model.safetensors")
     save_file({name: tensors[name] for name in tensors if not name.startswith("mtp.")}, folder / "model.safetensors")
     assert "85" in output("generate", "--model", folder, *SUM)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("deepstack_visual_indexes", [1]), ("patch_size", 14), ("num_heads", 1), ("num_position_embeddings", 1000)],
+)
+def test_vision_setting(tmp_path, key, value):
+    folder = shutil.copytree(checkpoint(VISION), tmp_path / "model")
+    tower = json.loads((folder / "config.json").read_text())["vision_config"]
+    edit_json(folder / "config.json", vision_config=tower | {key: value})
+    line = serve_refusal(folder)
+    assert f"vision_config.{key}" in line and "--text-only" in line
+    assert "vision" not in output("plan", "--model", folder, "--text-only")
+
+
+@pytest.mark.parametrize("prefix", ["model.visual.", "model.language_model.visual.", "visual."])
+def test_a_tower_that_lacks_a_tensor(tmp_path, prefix):
+    folder = shutil.copytree(checkpoint(VISION), tmp_path / "model")
+    header = read_header(folder / "model.safetensors")
+    del header["model.visual.blocks.1.mlp.linear_fc2.bias"]
+    write_hollow(folder / "model.safetensors", {name.replace("model.visual.", prefix): header[name] for name in header})
+    assert f'lacks tensor "{prefix}blocks.1.mlp.linear_fc2.bias"' in serve_refusal(folder)
+
+
+def test_a_fine_tune_that_lost_its_tower(tmp_path):
+    folder = shutil.copytree(checkpoint(VISION), tmp_path / "model")
+    header = read_header(folder / "model.safetensors")
+    write_hollow(folder / "model.safetensors", {name: header[name] for name in header if ".visual." not in name})
+    output("generate", "--model", folder, "--max-tokens", 1, "Hello")
 
 
 def published_header(listing, config):

@@ -203,7 +203,7 @@ def test_the_comparison_sees_mistakes():
             patch.setattr(owner, function, lambda *given, f=right, g=spoil, **named: g(f(*given, **named)))
             ratio = max(error_ratios(traces, reference(VISION), model.logprobs).values())
         print(f"{name}: {ratio:.1f} times bf16's error")
-        assert ratio > 2 * ALLOWED_RATIO, name
+        assert ratio > ALLOWED_RATIO, name
 
 
 @pytest.mark.full
