@@ -86,6 +86,13 @@ void AddClientFlags(CLI::App& app, ServerOptions& options) {
   app.add_option("--max-queue", options.max_queue, "Open requests beyond which new ones are refused")
       ->check(CLI::Range(1, 1 << 20))
       ->capture_default_str();
+  app.add_option("--allowed-media-domains", options.media.allowed_hosts,
+                 "Hosts from which clients may have images and videos fetched")
+      ->type_name("HOST[:PORT]")
+      ->delimiter(',');
+  app.add_option("--allowed-local-media-path", options.media.allowed_folder,
+                 "A folder whose files clients may name in file: URLs")
+      ->check(CLI::ExistingDirectory);
   process::AddTlsFlags(app, "--tls", "for both client ports, which then speak only TLS", options.tls);
 }
 
@@ -138,6 +145,10 @@ CLI::Option* AddModelFlags(CLI::App& app, ServerOptions& options) {
       ->check(CLI::Range(2, 1 << 24));
   app.add_option("--rope-scaling", options.rope_scaling, R"(Such as {"rope_type": "yarn", "factor": 4})")
       ->type_name("JSON");
+  app.add_flag("--text-only", options.text_only, "Leave the vision tower out, and refuse images and videos");
+  app.add_option("--max-image-tokens", options.media.max_image_tokens,
+                 "Shrink larger images and video frames. Default: the checkpoint's")
+      ->check(CLI::Range(1, 1 << 14));
   app.add_option("--speculate", options.speculate, "MTP drafts in each step. Default: as many as pay")
       ->check(CLI::Range(0, 5));
   app.add_option("--cache-gib", options.cache_gib,

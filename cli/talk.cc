@@ -1,16 +1,19 @@
 // mekong generate and mekong chat.
 #include <unistd.h>
 
+#include <filesystem>
 #include <iostream>
 #include <iterator>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "CLI/CLI.hpp"
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
+#include "checkpoint/json_file.h"
 #include "cli/command.h"
 #include "cli/connection.h"
 #include "cli/reply_printer.h"
@@ -81,7 +84,22 @@ absl::StatusOr<v1::GenerateRequest> Opening(const TalkOptions& options) {
   return request;
 }
 
-absl::Status Generate(const TalkOptions& options, std::string prompt, bool raw) {
+struct MediaFile {
+  std::filesystem::path path;
+  bool video;
+};
+
+absl::Status Attach(const std::vector<MediaFile>& files, v1::Message& message) {
+  for (const auto& [path, video] : files) {
+    v1::Attachment& attachment = *message.add_attachments();
+    v1::Attachment::File& file = video ? *attachment.mutable_video() : *attachment.mutable_image();
+    ABSL_ASSIGN_OR_RETURN(*file.mutable_data(), checkpoint::ReadFile(path));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Generate(const TalkOptions& options, std::string prompt, const std::vector<MediaFile>& files,
+                      bool raw) {
   if (prompt == "-") {
     prompt.assign(std::istreambuf_iterator<char>(std::cin), {});
     prompt = absl::StrReplaceAll(absl::StripPrefix(prompt, "\uFEFF"), {{"\r\n", "\n"}});
@@ -89,6 +107,7 @@ absl::Status Generate(const TalkOptions& options, std::string prompt, bool raw) 
   if (prompt.empty()) return absl::InvalidArgumentError("the prompt is empty");
   ABSL_ASSIGN_OR_RETURN(v1::GenerateRequest request, Opening(options));
   ABSL_RETURN_IF_ERROR(AddMessage("user", prompt, request));
+  ABSL_RETURN_IF_ERROR(Attach(files, *request.mutable_chat()->mutable_messages()->rbegin()));
   if (raw) request.set_text(prompt);
   ABSL_ASSIGN_OR_RETURN(const Connection connection, Connect(options.connection));
   return PrintReply(*connection.client, request, options.stats).status();
@@ -139,14 +158,23 @@ absl::Status Chat(const TalkOptions& options) {
 Command DefineGenerate(CLI::App& app) {
   struct Options : TalkOptions {
     std::string prompt;
+    std::vector<MediaFile> files;
     bool raw = false;
   };
   const auto options = std::make_shared<Options>();
   app.add_option("PROMPT", options->prompt, "Sent as one user message; - reads standard input")->required();
+  for (const bool video : {false, true}) {
+    app.add_option_function<std::string>(
+           video ? "--video" : "--image",
+           [=](const std::string& path) { options->files.push_back({path, video}); },
+           "Goes before PROMPT; may be repeated")
+        ->type_name("FILE")
+        ->trigger_on_parse();
+  }
   AddTalkFlags(app, *options);
   app.add_flag("--raw", options->raw, "Continue PROMPT as it is, without the chat template")
-      ->excludes("--system", "--think");
-  return [options] { return Generate(*options, options->prompt, options->raw); };
+      ->excludes("--system", "--think", "--image", "--video");
+  return [options] { return Generate(*options, options->prompt, options->files, options->raw); };
 }
 
 Command DefineChat(CLI::App& app) {

@@ -1,5 +1,6 @@
 add_subdirectory(text)
 add_subdirectory(engine)
+add_subdirectory(media)
 add_subdirectory(cluster)
 add_subdirectory(front)
 

@@ -17,6 +17,7 @@
 #include "coordinator/cluster/worker_port.h"
 #include "coordinator/engine/engine.h"
 #include "coordinator/front/front.h"
+#include "coordinator/media/media_reader.h"
 #include "coordinator/text/chat_template.h"
 #include "coordinator/text/tokenizer.h"
 #include "parallel/planner.h"
@@ -36,6 +37,7 @@ struct Model {
   wire::ShardPlan plan;
   std::unique_ptr<Tokenizer> tokenizer;
   std::unique_ptr<ChatTemplate> chat_template;
+  std::unique_ptr<MediaReader> media;  // or null
   int max_length = 0;
 };
 
@@ -43,7 +45,8 @@ absl::StatusOr<Model> OpenModel(const ServerOptions& options) {
   Model model;
   ABSL_ASSIGN_OR_RETURN(const auto folder, checkpoint::Locate(options.model, {.revision = options.revision}));
   ABSL_ASSIGN_OR_RETURN(model.checkpoint, checkpoint::Open(folder, {.rope_scaling = options.rope_scaling,
-                                                                    .mtp = options.speculate != 0}));
+                                                                    .mtp = options.speculate != 0,
+                                                                    .vision = !options.text_only}));
   const wire::ModelShape& shape = model.checkpoint.shape;
   model.max_length = options.max_model_len.value_or(shape.max_positions());
   if (model.max_length > shape.max_positions()) {
@@ -54,6 +57,10 @@ absl::StatusOr<Model> OpenModel(const ServerOptions& options) {
   ABSL_ASSIGN_OR_RETURN(model.plan, parallel::Plan(shape, options.tp));
   ABSL_ASSIGN_OR_RETURN(model.tokenizer, Tokenizer::Load(folder));
   ABSL_ASSIGN_OR_RETURN(model.chat_template, ChatTemplate::Load(*model.tokenizer));
+  if (shape.has_vision()) {
+    ABSL_ASSIGN_OR_RETURN(model.media, MediaReader::Create(folder, shape.vision(), *model.tokenizer,
+                                                           model.max_length, options.media));
+  }
   return model;
 }
 
@@ -203,6 +210,7 @@ class ServerImpl final : public Server, private Membership::Owner {
     front_->Serve({.name = options_.served_model_name,
                    .tokenizer = model_.tokenizer.get(),
                    .chat_template = model_.chat_template.get(),
+                   .media = model_.media.get(),
                    .engine = engine_.get(),
                    .defaults = model_.checkpoint.defaults,
                    .vocab_size = model_.checkpoint.shape.vocab_size(),

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "coordinator/media/options.h"
 #include "process/credentials.h"
 
 namespace mekong::coordinator {
@@ -16,6 +17,8 @@ struct ServerOptions {
   std::string served_model_name;  // empty is `model`
   std::string rope_scaling;       // JSON, over the checkpoint's
   std::optional<int> max_model_len;
+  bool text_only = false;
+  MediaOptions media;
 
   int tp = 1;
   std::optional<int> local_workers;      // unset is all

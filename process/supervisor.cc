@@ -1,7 +1,6 @@
 #include "process/supervisor.h"
 
 #include <sys/prctl.h>
-#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -14,6 +13,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "process/exec.h"
 
 namespace mekong::process {
 namespace {
@@ -23,15 +23,6 @@ constexpr absl::Duration kLongestBackOff = absl::Seconds(10);
 constexpr absl::Duration kSoundLife = absl::Seconds(30);
 constexpr absl::Duration kTimeToEnd = absl::Seconds(2);
 constexpr char kSupervisedVariable[] = "MEKONG_SUPERVISED";
-constexpr int kCloseRange = 436;  // the system call's number everywhere; older C libraries lack its name
-
-std::vector<char*> Pointers(std::vector<std::string>& strings) {
-  std::vector<char*> pointers;
-  pointers.reserve(strings.size() + 1);
-  for (std::string& string : strings) pointers.push_back(string.data());
-  pointers.push_back(nullptr);
-  return pointers;
-}
 
 std::vector<std::string> WithInherited(std::vector<std::string> variables) {
   variables.push_back(absl::StrCat(kSupervisedVariable, "=1"));
@@ -55,8 +46,8 @@ pid_t Spawn(std::vector<std::string> command, std::vector<std::string> environme
   if (pid > 0) return pid;
 
   prctl(PR_SET_PDEATHSIG, SIGKILL);
-  dup2(STDERR_FILENO, STDOUT_FILENO);                // what a library prints must not mix with a reply
-  syscall(kCloseRange, STDERR_FILENO + 1, ~0U, 0U);  // or it would hold clients' connections open
+  dup2(STDERR_FILENO, STDOUT_FILENO);  // what a library prints must not mix with a reply
+  CloseInheritedFiles();
   if (getppid() == parent) execve(arguments[0], arguments.data(), variables.data());
   _exit(127);
 }

@@ -3,8 +3,8 @@ set(json_sources chat_prompt.cc json_fields.cc openai_request.cc)
 set(http_sources http_front.cc openai_exchange.cc openai_writer.cc)
 mekong_library(front
   SOURCES ${path_sources} ${json_sources} ${http_sources} grpc_front.cc http_server.cc
-  DEPS mekong_constraint_compiler mekong_engine mekong_health_proto mekong_inference_grpc mekong_process
-       mekong_text Boost::headers gRPC::grpc++_reflection OpenSSL::SSL)
+  DEPS mekong_constraint_compiler mekong_engine mekong_health_proto mekong_inference_grpc mekong_media
+       mekong_process mekong_text Boost::headers gRPC::grpc++_reflection OpenSSL::SSL)
 target_compile_definitions(mekong_front PRIVATE MEKONG_VERSION="${PROJECT_VERSION}")
 target_compile_options(mekong_front PRIVATE -O1)
 

@@ -1,5 +1,6 @@
 #include "coordinator/front/chat_prompt.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 #include <string>
 #include <utility>
@@ -7,6 +8,7 @@
 #include "absl/status/status_macros.h"
 #include "coordinator/front/field_error.h"
 #include "coordinator/front/json_fields.h"
+#include "coordinator/media/options.h"
 
 namespace mekong::coordinator {
 namespace {
@@ -16,10 +18,25 @@ using ToolChoice = ReplyDemands::ToolChoice;
 
 constexpr int kMaxMessages = 65536;
 
+Json PartsOf(const v1::Message& message) {
+  Json parts = Json::array();
+  size_t done = 0;
+  const auto add_text = [&](size_t end) {
+    if (end > done) parts.push_back({{"type", "text"}, {"text", message.content().substr(done, end - done)}});
+    done = end;
+  };
+  for (const v1::Attachment& attachment : message.attachments()) {
+    add_text(attachment.offset());
+    parts.emplace_back()["type"] = attachment.has_image() ? "image" : "video";
+  }
+  add_text(message.content().size());
+  return parts;
+}
+
 Json ToJson(const v1::Message& message) {
   Json json = Json::object();
   json["role"] = message.role();
-  json["content"] = message.content();
+  json["content"] = message.attachments().empty() ? Json(message.content()) : PartsOf(message);
   if (!message.reasoning().empty()) json["reasoning_content"] = message.reasoning();
   if (!message.tool_call_id().empty()) json["tool_call_id"] = message.tool_call_id();
   for (const v1::ToolCall& call : message.tool_calls()) {
@@ -98,6 +115,30 @@ decltype(ReplyDemands::content) ContentOf(const v1::Format& format) {
 }
 
 }  // namespace
+
+absl::Status CheckAttachments(const v1::Chat& chat, bool model_takes_them) {
+  int count = 0;
+  for (int i = 0; i < chat.messages_size(); ++i) {
+    const v1::Message& message = chat.messages(i);
+    const auto& attachments = message.attachments();
+    if (attachments.empty()) continue;
+    const std::string field = absl::StrCat("messages[", i, "]");
+    if (!model_takes_them) {
+      return FieldError(field, "has an image or a video, but this server reads only text: its model has no ",
+                        "vision tower, or it was started with --text-only");
+    }
+    if (message.role() == "system" || message.role() == "developer") {
+      return FieldError(field, "a system message cannot have images or videos");
+    }
+    if (!std::ranges::is_sorted(attachments, {}, &v1::Attachment::offset) ||
+        attachments.begin()->offset() < 0 || attachments.rbegin()->offset() > message.content().size()) {
+      return FieldError(field, "its attachments' offsets must be in order, and within the content");
+    }
+    count += attachments.size();
+  }
+  if (count <= kMaxAttachments) return absl::OkStatus();
+  return FieldError("messages", "have ", count, " images and videos, and the limit is ", kMaxAttachments);
+}
 
 absl::StatusOr<ChatPrompt> RenderChat(const v1::Chat& chat, const ChatTemplate& chat_template) {
   if (chat.messages().empty() || chat.messages_size() > kMaxMessages) {

@@ -8,6 +8,9 @@
 
 namespace mekong::coordinator {
 
+// All but their files.
+absl::Status CheckAttachments(const v1::Chat& chat, bool model_takes_them);
+// Its attachments must have been checked. Each becomes the template's placeholder.
 absl::StatusOr<ChatPrompt> RenderChat(const v1::Chat& chat, const ChatTemplate& chat_template);
 
 absl::StatusOr<ReplyDemands> DemandsOf(const v1::GenerateRequest& request);

@@ -120,7 +120,10 @@ class InferenceService : public v1::Inference::CallbackService {
 
   grpc::ServerUnaryReactor* Tokenize(grpc::CallbackServerContext* context, const v1::TokenizeRequest* request,
                                      v1::TokenizeResponse* response) override {
-    return Answer(*context, *request, *response, [this, request] { return path_.Tokenize(*request); });
+    return Answer(
+        *context, *request, *response,
+        [this, context, request] { return path_.Tokenize(*request, [&] { return context->IsCancelled(); }); },
+        MediaWorkOf(request->chat()));
   }
 
   grpc::ServerUnaryReactor* Detokenize(grpc::CallbackServerContext* context,
@@ -145,16 +148,19 @@ class InferenceService : public v1::Inference::CallbackService {
   template <typename Response, typename Compute>
   grpc::ServerUnaryReactor* Answer(grpc::CallbackServerContext& context,
                                    const google::protobuf::Message& request, Response& response,
-                                   Compute compute) {
+                                   Compute compute, MediaWork media = MediaWork::kNone) {
     grpc::ServerUnaryReactor* reactor = context.DefaultReactor();
     absl::Status status = Admit(context);
     if (status.ok()) {
-      status = path_.Schedule(request.ByteSizeLong(), [&context, &response, reactor, compute] {
-        absl::StatusOr<Response> result = absl::CancelledError();
-        if (!context.IsCancelled()) result = compute();
-        if (result.ok()) response = std::move(*result);
-        reactor->Finish(ToGrpc(result.status()));
-      });
+      status = path_.Schedule(
+          request.ByteSizeLong(),
+          [&context, &response, reactor, compute] {
+            absl::StatusOr<Response> result = absl::CancelledError();
+            if (!context.IsCancelled()) result = compute();
+            if (result.ok()) response = std::move(*result);
+            reactor->Finish(ToGrpc(result.status()));
+          },
+          media);
     }
     if (!status.ok()) reactor->Finish(ToGrpc(status));
     return reactor;
@@ -206,7 +212,7 @@ class Listener : public GrpcFront {
     builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 60'000);
     builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 5'000);
     builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
-    builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
+    builder.SetMaxReceiveMessageSize(kMaxBodyBytes);
     builder.SetResourceQuota(grpc::ResourceQuota().Resize(kMaxBufferedBytes));
     std::vector<std::unique_ptr<grpc::experimental::ServerInterceptorFactoryInterface>> interceptors;
     interceptors.push_back(std::make_unique<StartGate>(started_));

@@ -51,7 +51,7 @@ absl::StatusOr<std::unique_ptr<HttpFront>> HttpFront::Listen(const FrontOptions&
                                     .port = *options.http_port,
                                     .tls_certificate_chain = options.tls_certificate_chain,
                                     .tls_private_key = options.tls_private_key,
-                                    .max_body_bytes = kMaxRequestBytes};
+                                    .max_body_bytes = kMaxBodyBytes};
   ABSL_ASSIGN_OR_RETURN(front->server_, HttpServer::Listen(server, *front));
   return front;
 }

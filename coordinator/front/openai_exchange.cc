@@ -45,9 +45,9 @@ std::string_view ErrorType(int http_status) {
   return http_status >= 500 ? "server_error" : "invalid_request_error";
 }
 
-absl::StatusOr<std::string> Tokenize(const RequestPath& path, std::string_view body) {
-  ABSL_ASSIGN_OR_RETURN(const OpenAiTokenizeRequest asked, ParseTokenize(body, path.info().name()));
-  ABSL_ASSIGN_OR_RETURN(const v1::TokenizeResponse response, path.Tokenize(asked.request));
+absl::StatusOr<std::string> Tokenize(const RequestPath& path, const OpenAiTokenizeRequest& asked,
+                                     absl::FunctionRef<bool()> cancelled) {
+  ABSL_ASSIGN_OR_RETURN(const v1::TokenizeResponse response, path.Tokenize(asked.request, cancelled));
   std::string json =
       absl::StrFormat(R"({"count":%d,"max_model_len":%d,"tokens":[%s])", response.token_ids_size(),
                       path.info().max_model_len(), absl::StrJoin(response.token_ids(), ","));
@@ -120,17 +120,23 @@ class Generation {
   bool started_ = false;
 };
 
-// What a request's body comes to: a response, or else prompts to run.
+// What a request's body comes to: a response, a prompt to tokenise, or else prompts to run.
 struct Reading {
   std::optional<HttpPart> response;
+  std::optional<OpenAiTokenizeRequest> tokenize;
   OpenAiRequest request;
 };
 
+absl::StatusOr<Reading> Respond(absl::StatusOr<std::string> json) {
+  ABSL_RETURN_IF_ERROR(json.status());
+  return Reading{.response = HttpPart{.body = *std::move(json)}};
+}
+
 absl::StatusOr<Reading> Read(const RequestPath& path, Endpoint endpoint, std::string_view body) {
-  if (endpoint == Endpoint::kTokenize || endpoint == Endpoint::kDetokenize) {
-    const auto answer = endpoint == Endpoint::kTokenize ? Tokenize : Detokenize;
-    ABSL_ASSIGN_OR_RETURN(std::string json, answer(path, body));
-    return Reading{.response = HttpPart{.body = std::move(json)}};
+  if (endpoint == Endpoint::kDetokenize) return Respond(Detokenize(path, body));
+  if (endpoint == Endpoint::kTokenize) {
+    ABSL_ASSIGN_OR_RETURN(OpenAiTokenizeRequest asked, ParseTokenize(body, path.info().name()));
+    return Reading{.tokenize = std::move(asked)};
   }
   const auto parse = endpoint == Endpoint::kChatCompletions ? ParseChatCompletion : ParseCompletion;
   ABSL_ASSIGN_OR_RETURN(OpenAiRequest request, parse(body, path.info().name()));
@@ -143,15 +149,8 @@ class Exchange : public HttpExchange {
   Exchange(RequestPath& path, Endpoint endpoint, std::string body, std::function<void()> wake)
       : path_(path), wake_(std::move(wake)) {
     const size_t bytes = body.size();
-    const absl::Status queued =
-        path.Schedule(bytes, [this, box = box_, &path, endpoint, body = std::move(body)] {
-          if (box->abandoned) return;
-          absl::StatusOr<Reading> reading = Read(path, endpoint, body);
-          absl::MutexLock lock(box->mutex);
-          box->reading = std::move(reading);
-          if (!box->abandoned) wake_();
-        });
-    if (!queued.ok()) box_->reading = queued;
+    Post(bytes, MediaWork::kNone,
+         [&path, endpoint, body = std::move(body)](const Box&) { return Read(path, endpoint, body); });
   }
   ~Exchange() override {
     absl::MutexLock lock(box_->mutex);
@@ -161,6 +160,7 @@ class Exchange : public HttpExchange {
   std::optional<HttpPart> Poll() override {
     if (generation_) return generation_->Poll();
     absl::MutexLock lock(box_->mutex);
+    if (box_->reading && box_->reading->ok() && (*box_->reading)->tokenize) PostTokenize();
     if (!box_->reading) return std::nullopt;
     absl::StatusOr<Reading>& reading = *box_->reading;
     if (!reading.ok()) return ErrorResponse(reading.status());
@@ -175,6 +175,30 @@ class Exchange : public HttpExchange {
     std::atomic<bool> abandoned = false;
     std::optional<absl::StatusOr<Reading>> reading;
   };
+
+  // Fills the box with read(box).
+  template <typename Reader>
+  void Post(size_t bytes, MediaWork media, Reader read) {
+    auto task = [this, box = box_, read = std::move(read)] {
+      if (box->abandoned) return;
+      absl::StatusOr<Reading> reading = read(*box);
+      absl::MutexLock lock(box->mutex);
+      box->reading = std::move(reading);
+      if (!box->abandoned) wake_();
+    };
+    if (const absl::Status queued = path_.Schedule(bytes, std::move(task), media); !queued.ok())
+      box_->reading = queued;
+  }
+
+  // Only the parsed request tells on which threads it belongs.
+  void PostTokenize() {
+    OpenAiTokenizeRequest asked = std::exchange(box_->reading, std::nullopt).value().value().tokenize.value();
+    const size_t bytes = asked.request.ByteSizeLong();
+    const MediaWork media = MediaWorkOf(asked.request.chat());
+    Post(bytes, media, [&path = path_, asked = std::move(asked)](const Box& box) {
+      return Respond(Tokenize(path, asked, [&] { return box.abandoned.load(); }));
+    });
+  }
 
   RequestPath& path_;
   const std::function<void()> wake_;

@@ -162,17 +162,45 @@ void ReadGeneration(JsonField& body, v1::GenerateRequest& request, OpenAiOptions
   request.set_return_prompt_token_ids(options.needs_prompt_ids());
 }
 
-std::string ReadContent(const JsonField& content) {
-  if (!content.is_array()) return content.String().value_or("");
-  std::string text;
+// {"url": ...}, or as some clients write it, the URL alone.
+std::string ReadUrl(JsonField field) {
+  return (field.Required().is_string() ? field : field["url"]).Required().String().value_or("");
+}
+
+// Qwen's spelling: {"type": "video", "video": [URL, ...], "fps": 2}.
+void ReadFrames(JsonField& part, v1::Attachment::Frames& frames) {
+  for (const JsonField& url : part["video"].Required().Items(kMaxItems))
+    frames.add_images()->set_url(ReadUrl(url));
+  for (const JsonField& time : part["timestamps"].Items(kMaxItems))
+    frames.add_seconds(time.Number().value_or(0));
+  if (const auto rate = part["fps"].Number()) {
+    if (*rate <= 0 || part["timestamps"])
+      part["fps"].Refuse("must be above 0, and cannot go with timestamps");
+    for (int i = 0; i < frames.images_size(); ++i) frames.add_seconds(i / double{*rate});
+  }
+}
+
+void ReadContent(const JsonField& content, v1::Message& message) {
+  if (!content.is_array()) return message.set_content(content.String().value_or(""));
   for (JsonField& part : content.Items(kMaxItems)) {
     const std::string type = part["type"].Required().String().value_or("");
-    if (type != "text" && type != "refusal") {
-      part["type"].Refuse(absl::StrCat(Excerpt(type), " is not supported; this server reads only text"));
+    if (type == "text" || type == "refusal") {
+      *message.mutable_content() += part[type].Required().String().value_or("");
+      continue;
     }
-    text += part[type].Required().String().value_or("");
+    v1::Attachment& attachment = *message.add_attachments();
+    attachment.set_offset(message.content().size());
+    if (type == "image_url") {
+      attachment.mutable_image()->set_url(ReadUrl(part[type]));
+    } else if (type == "video_url") {
+      attachment.mutable_video()->set_url(ReadUrl(part[type]));
+    } else if (type == "video") {
+      ReadFrames(part, *attachment.mutable_frames());
+    } else {
+      part["type"].Refuse(
+          absl::StrCat(Excerpt(type), " is not supported; use text, image_url, video_url or video"));
+    }
   }
-  return text;
 }
 
 // Of a tool, a call or a tool_choice.
@@ -184,7 +212,7 @@ JsonField FunctionOf(JsonField& wrapper) {
 // Clients send a reply back with whatever their library added to it, so other members are passed over.
 void ReadMessage(JsonField& json, v1::Message& message) {
   message.set_role(json["role"].Required().String().value_or(""));
-  message.set_content(ReadContent(json["content"]));
+  ReadContent(json["content"], message);
   message.set_reasoning(json["reasoning_content"].String().value_or(json["reasoning"].String().value_or("")));
   message.set_tool_call_id(json["tool_call_id"].String().value_or(""));
   if (json["function_call"]) json["function_call"].Refuse("is not supported; use tool_calls");

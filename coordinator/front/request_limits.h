@@ -7,7 +7,8 @@
 
 namespace mekong::coordinator {
 
-inline constexpr size_t kMaxRequestBytes = 32 << 20;
+inline constexpr size_t kMaxBodyBytes = 128 << 20;
+inline constexpr size_t kMaxRequestBytes = 32 << 20;  // apart from images and videos
 inline constexpr int kMaxAlternatives = 20;
 
 }  // namespace mekong::coordinator

@@ -31,6 +31,14 @@ bool NeedsGrammar(const v1::GenerateRequest& request) {
          std::ranges::any_of(chat.tools(), &v1::Tool::strict);
 }
 
+size_t BytesWithoutAttachments(const v1::GenerateRequest& request) {
+  size_t bytes = request.ByteSizeLong();
+  for (const v1::Message& message : request.chat().messages()) {
+    for (const v1::Attachment& attachment : message.attachments()) bytes -= attachment.ByteSizeLong();
+  }
+  return bytes;
+}
+
 v1::ModelInfo Describe(const ServedModel& model) {
   v1::ModelInfo info;
   info.set_name(model.name);
@@ -40,6 +48,7 @@ v1::ModelInfo Describe(const ServedModel& model) {
   info.set_tensor_parallel_size(model.tensor_parallel_size);
   info.set_device(model.device);
   info.set_version(MEKONG_VERSION);
+  info.set_takes_attachments(model.media != nullptr);
 
   const checkpoint::GenerationDefaults& defaults = model.defaults;
   std::set<int32_t> end_tokens(defaults.stop_token_ids.begin(), defaults.stop_token_ids.end());
@@ -64,7 +73,9 @@ RequestPath::RequestPath(std::string api_key, Metrics* metrics)
       metrics_(metrics),
       small_requests_(2, kQueueBytes),
       large_requests_(4, kQueueBytes),
-      constrained_requests_(16, kQueueBytes) {}
+      constrained_requests_(16, kQueueBytes),
+      quick_media_requests_(4, kQueueBytes),
+      slow_media_requests_(4, kQueueBytes) {}
 
 void RequestPath::Serve(ServedModel model) {
   model_ = std::move(model);
@@ -94,7 +105,9 @@ absl::Status RequestPath::Admit(std::string_view authorization) const {
   return absl::OkStatus();
 }
 
-absl::Status RequestPath::Schedule(size_t request_bytes, TaskQueue::Task task) {
+absl::Status RequestPath::Schedule(size_t request_bytes, TaskQueue::Task task, MediaWork media) {
+  if (media == MediaWork::kQuick) return Enqueue(quick_media_requests_, request_bytes, std::move(task));
+  if (media == MediaWork::kSlow) return Enqueue(slow_media_requests_, request_bytes, std::move(task));
   TaskQueue& queue = request_bytes <= kSmallRequestBytes ? small_requests_ : large_requests_;
   return Enqueue(queue, request_bytes, std::move(task));
 }
@@ -103,20 +116,33 @@ std::shared_ptr<Reply> RequestPath::Generate(v1::GenerateRequest request, absl::
                                              std::function<void()> wake) {
   auto reply = std::make_shared<Reply>(std::move(wake), deadline, metrics_);
   const size_t bytes = request.ByteSizeLong();
-  const bool constrained = NeedsGrammar(request);
+  const MediaWork media = MediaWorkOf(request.chat());
+  const bool constrained = media == MediaWork::kNone && NeedsGrammar(request);
   auto task = [this, request = std::move(request), deadline, reply] {
     if (reply->cancelled()) return;
     if (const absl::Status status = Submit(request, deadline, reply); !status.ok()) reply->OnEnd(status, {});
   };
-  const absl::Status queued =
-      constrained ? Enqueue(constrained_requests_, bytes, std::move(task)) : Schedule(bytes, std::move(task));
+  const absl::Status queued = constrained ? Enqueue(constrained_requests_, bytes, std::move(task))
+                                          : Schedule(bytes, std::move(task), media);
   if (!queued.ok()) reply->OnEnd(queued, {});
   return reply;
 }
 
-absl::StatusOr<ChatPrompt> RequestPath::MakePrompt(const v1::GenerateRequest& request) const {
-  if (request.has_chat()) return RenderChat(request.chat(), *model_.chat_template);
-  ChatPrompt prompt = {.tokens = {request.tokens().ids().begin(), request.tokens().ids().end()}};
+absl::StatusOr<Prompt> RequestPath::MakePrompt(const v1::GenerateRequest& request,
+                                               absl::FunctionRef<bool()> cancelled) const {
+  if (BytesWithoutAttachments(request) > kMaxRequestBytes) {
+    return FieldError("prompt", "the request has over ", kMaxRequestBytes >> 20,
+                      " MiB besides images and videos");
+  }
+  if (request.has_chat()) {
+    const v1::Chat& chat = request.chat();
+    ABSL_RETURN_IF_ERROR(CheckAttachments(chat, info_.takes_attachments()));
+    ABSL_ASSIGN_OR_RETURN(ChatPrompt rendered, RenderChat(chat, *model_.chat_template));
+    if (MediaWorkOf(chat) == MediaWork::kNone) return Prompt{std::move(rendered)};
+    return model_.media->Expand(chat, std::move(rendered),
+                                [&] { return cancelled() ? absl::CancelledError() : absl::OkStatus(); });
+  }
+  Prompt prompt = {{.tokens = {request.tokens().ids().begin(), request.tokens().ids().end()}}};
   if (request.has_text()) {
     ABSL_ASSIGN_OR_RETURN(prompt.tokens, tokenizer().Encode(request.text()));
   }
@@ -144,9 +170,11 @@ absl::Status RequestPath::Submit(const v1::GenerateRequest& request, absl::Time 
   ABSL_RETURN_IF_ERROR(ResolveSampling(sampling, info_, work));
   ABSL_ASSIGN_OR_RETURN(const ReplyDemands demands, DemandsOf(request));
 
-  ABSL_ASSIGN_OR_RETURN(ChatPrompt prompt, MakePrompt(request));
+  ABSL_ASSIGN_OR_RETURN(Prompt prompt, MakePrompt(request, [&] { return reply->cancelled(); }));
   work.prompt = std::move(prompt.tokens);
   work.fork_hints = std::move(prompt.forks);
+  work.media = std::move(prompt.media);
+  work.media_lease = std::move(prompt.media_lease);
   ABSL_RETURN_IF_ERROR(CheckPrompt(request, work));
 
   wire::Constraint constraint;
@@ -167,14 +195,15 @@ absl::Status RequestPath::Submit(const v1::GenerateRequest& request, absl::Time 
   return absl::OkStatus();
 }
 
-absl::StatusOr<v1::TokenizeResponse> RequestPath::Tokenize(const v1::TokenizeRequest& request) const {
+absl::StatusOr<v1::TokenizeResponse> RequestPath::Tokenize(const v1::TokenizeRequest& request,
+                                                           absl::FunctionRef<bool()> cancelled) const {
   v1::GenerateRequest as_generate;
   if (request.has_chat()) {
     *as_generate.mutable_chat() = request.chat();
   } else {
     as_generate.set_text(request.text());
   }
-  ABSL_ASSIGN_OR_RETURN(const ChatPrompt prompt, MakePrompt(as_generate));
+  ABSL_ASSIGN_OR_RETURN(const Prompt prompt, MakePrompt(as_generate, cancelled));
   v1::TokenizeResponse response;
   response.mutable_token_ids()->Add(prompt.tokens.begin(), prompt.tokens.end());
   return response;

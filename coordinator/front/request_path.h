@@ -8,13 +8,14 @@
 #include <string>
 #include <string_view>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "coordinator/front/reply.h"
 #include "coordinator/front/request_limits.h"
 #include "coordinator/front/served_model.h"
 #include "coordinator/front/task_queue.h"
-#include "coordinator/text/chat_template.h"
+#include "coordinator/media/media_reader.h"
 #include "coordinator/text/constraint_compiler.h"
 #include "proto/inference.pb.h"
 
@@ -43,13 +44,15 @@ class RequestPath {
                                   std::function<void()> wake);
 
   // Runs work whose time grows with a request's size on a thread that no smaller request waits for.
-  absl::Status Schedule(size_t request_bytes, TaskQueue::Task task);
+  absl::Status Schedule(size_t request_bytes, TaskQueue::Task task, MediaWork media = MediaWork::kNone);
   // These two block: call them from a scheduled task.
-  absl::StatusOr<v1::TokenizeResponse> Tokenize(const v1::TokenizeRequest& request) const;
+  absl::StatusOr<v1::TokenizeResponse> Tokenize(const v1::TokenizeRequest& request,
+                                                absl::FunctionRef<bool()> cancelled) const;
   absl::StatusOr<v1::DetokenizeResponse> Detokenize(const v1::DetokenizeRequest& request) const;
 
  private:
-  absl::StatusOr<ChatPrompt> MakePrompt(const v1::GenerateRequest& request) const;
+  absl::StatusOr<Prompt> MakePrompt(const v1::GenerateRequest& request,
+                                    absl::FunctionRef<bool()> cancelled) const;
   absl::Status CheckPrompt(const v1::GenerateRequest& request, const EngineRequest& work) const;
   absl::Status Submit(const v1::GenerateRequest& request, absl::Time deadline,
                       const std::shared_ptr<Reply>& reply) const;
@@ -66,6 +69,8 @@ class RequestPath {
   TaskQueue small_requests_;
   TaskQueue large_requests_;
   TaskQueue constrained_requests_;  // many threads, since a new grammar blocks one for seconds
+  TaskQueue quick_media_requests_;
+  TaskQueue slow_media_requests_;
 };
 
 }  // namespace mekong::coordinator

@@ -9,6 +9,7 @@ namespace mekong::coordinator {
 
 class ChatTemplate;
 class Engine;
+class MediaReader;
 class Tokenizer;
 
 // What it points to outlives the Front.
@@ -16,6 +17,7 @@ struct ServedModel {
   std::string name;
   const Tokenizer* tokenizer = nullptr;
   const ChatTemplate* chat_template = nullptr;
+  MediaReader* media = nullptr;  // null if only text is served
   Engine* engine = nullptr;
   checkpoint::GenerationDefaults defaults;
   int vocab_size = 0;

@@ -65,18 +65,45 @@ std::string_view RoleOf(const Json& message) {
   return role;
 }
 
+const std::string& TextOf(const Json& part) {
+  const std::string& type = StringOf(Member(part, "type"), "a content part's type");
+  if (type != "text" && type != "refusal")
+    Refuse("content parts of type ", ToValidUtf8(type.substr(0, 40)), " are not supported");
+  return StringOf(Member(part, type), "a content part's text");
+}
+
 std::string ContentOf(const Json& message) {
   const Json& content = Member(message, "content");
   if (content.is_null()) return "";
   if (!content.is_array()) return StringOf(content, "content");
   std::string text;
-  for (const Json& part : content) {
-    const std::string& type = StringOf(Member(part, "type"), "a content part's type");
-    if (type != "text" && type != "refusal")
-      Refuse("content parts of type ", ToValidUtf8(type.substr(0, 40)), " are not supported");
-    text += StringOf(Member(part, type), "a content part's text");
-  }
+  for (const Json& part : content) text += TextOf(part);
   return text;
+}
+
+bool IsMedium(const Json& part) { return Member(part, "type") == "image" || Member(part, "type") == "video"; }
+
+bool HasMedia(const Json& message) {
+  const Json& content = Member(message, "content");
+  return content.is_array() && std::ranges::any_of(content, IsMedium);
+}
+
+Source SourceOf(std::string_view role) {
+  return role == "system" || role == "assistant" ? Source::kApplication : Source::kUser;
+}
+
+// The template itself writes what stands for an image or a video.
+Value PartsOf(const Json& message, Source source, std::string_view suffix) {
+  const auto text_part = [&](std::string_view text) {
+    return Dict{{Word("type"), Word("text")}, {Word("text"), {text, source}}};
+  };
+  List parts;
+  for (const Json& part : Member(message, "content")) {
+    parts.emplace_back(IsMedium(part) ? Dict{{Word("type"), ToValue(Member(part, "type"))}}
+                                      : text_part(TextOf(part)));
+  }
+  if (!suffix.empty()) parts.emplace_back(text_part(suffix));
+  return parts;
 }
 
 Value ArgumentsOf(const Json& function) {
@@ -103,9 +130,8 @@ Value ReadCalls(const Json& calls) {
   return list;
 }
 
-Value ReadMessage(const Json& message, std::string_view role, std::string_view content) {
-  const Source source = role == "system" || role == "assistant" ? Source::kApplication : Source::kUser;
-  Dict dict = {{Word("role"), Word(role)}, {Word("content"), {content, source}}};
+Value ReadMessage(const Json& message, std::string_view role, Value content) {
+  Dict dict = {{Word("role"), Word(role)}, {Word("content"), std::move(content)}};
   for (const std::string_view key : {"reasoning", "reasoning_content"}) {
     const Json& text = Member(message, key);
     if (!text.is_null()) Assign(dict, Word("reasoning_content"), {StringOf(text, key), Source::kUser});
@@ -147,7 +173,12 @@ absl::StatusOr<Value> ReadMessages(const Json& messages, const MessageOptions& o
       field = absl::StrCat("messages[", i, "]");
       const bool last = i + 1 == messages.size();
       std::string_view role = RoleOf(messages[i]);
-      absl::StrAppend(&content, ContentOf(messages[i]), last ? options.final_suffix : "");
+      const std::string_view suffix = last ? options.final_suffix : "";
+      if (role != "system" && HasMedia(messages[i])) {
+        list.push_back(ReadMessage(messages[i], role, PartsOf(messages[i], SourceOf(role), suffix)));
+        continue;
+      }
+      absl::StrAppend(&content, ContentOf(messages[i]), suffix);
       if (role == "system" && list.empty() && !last) {
         const Json& next_role = Member(messages[i + 1], "role");
         if (next_role == "system" || next_role == "developer") {
@@ -156,7 +187,7 @@ absl::StatusOr<Value> ReadMessages(const Json& messages, const MessageOptions& o
         }
       }
       if (role == "system" && !list.empty() && !options.takes_late_system) role = "user";
-      list.push_back(ReadMessage(messages[i], role, std::exchange(content, {})));
+      list.push_back(ReadMessage(messages[i], role, {std::exchange(content, {}), SourceOf(role)}));
     }
     field = "messages";
     return list;

@@ -15,7 +15,7 @@ struct MessageOptions {
 };
 
 // `developer` becomes `system`, and those that open the conversation become one. Content becomes a string,
-// and a call's arguments an object.
+// unless it has parts of type image or video, and a call's arguments an object.
 absl::StatusOr<jinja::Value> ReadMessages(const nlohmann::ordered_json& messages,
                                           const MessageOptions& options);
 // None if there are none.

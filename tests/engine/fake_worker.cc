@@ -22,6 +22,11 @@ uint64_t Advance(uint64_t memory, int32_t token, bool in_prompt) {
   return Mix(memory, 2 * token + in_prompt);
 }
 
+// What the tower makes of a medium.
+int32_t Seen(const std::string& pixels) {
+  return kFakeVocabulary + std::hash<std::string>()(pixels) % (1 << 29);
+}
+
 int32_t Sample(uint64_t context, uint64_t seed, int choice) {
   return Mix(Mix(context, seed), choice) % kFakeVocabulary;
 }
@@ -35,7 +40,10 @@ std::vector<int32_t> ReplyAlone(const EngineRequest& request, int choice, bool r
     memory = Advance(memory, token, in_prompt);
     context = Mix(context, memory);
   };
-  for (const int32_t token : request.prompt) run(token, true);
+  std::vector<int32_t> prompt = request.prompt;
+  for (const PromptMedium& medium : request.media)
+    std::fill_n(&prompt[medium.Begin()], medium.Tokens(), Seen(medium.pixels));
+  for (const int32_t token : prompt) run(token, true);
   std::vector<int32_t> reply;
   while (reply.size() < request.max_tokens) {
     reply.push_back(Sample(recurrent ? Mix(context, memory) : context, request.sampling.seed(), choice));
@@ -150,10 +158,17 @@ void FakeWorker::RunChunk(const wire::Chunk& chunk, bool prefill, wire::StepResu
   wire::SlotOutput& output = *result.add_outputs();
   output.set_slot(chunk.slot());
 
+  for (const auto& [index, pixels] : chunk.pixels()) {
+    const wire::Medium& medium = admission.media(index);
+    const int tokens = medium.rows() * medium.columns();
+    CHECK(medium.position() < chunk.end() && medium.position() + tokens > chunk.begin()) << "not needed";
+    CHECK_LT(slot.tokens[medium.position()], kFakeVocabulary) << "sent twice";
+    std::fill_n(&slot.tokens[medium.position()], tokens, Seen(pixels));
+  }
   for (int position = chunk.begin(); position < chunk.end(); ++position) {
     RunPosition(slot, position);
     if (admission.sampling().has_prompt_logprobs() && position + 1 < prompt_length) {
-      output.add_prompt_logprobs()->set_token(slot.tokens[position + 1]);
+      output.add_prompt_logprobs()->set_token(admission.tokens(position + 1));
     }
     for (const wire::Snapshot& snapshot : chunk.snapshots()) {
       if (snapshot.position() != position + 1) continue;
@@ -165,7 +180,7 @@ void FakeWorker::RunChunk(const wire::Chunk& chunk, bool prefill, wire::StepResu
 
   for (const int index : chunk.forks()) {
     Slot& fork = slots_.at(index);
-    CHECK(fork.tokens == slot.tokens);
+    CHECK(std::ranges::equal(fork.tokens, admission.tokens()));
     for (int i = 0; i < options_.pages_per_state; ++i) {
       DevicePage(fork.admission.state_pages(i)) = DevicePage(admission.state_pages(i));
     }

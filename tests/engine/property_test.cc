@@ -69,6 +69,10 @@ class Scenario {
     Tokens prompt = Text(Below(2), 150) + Text(Below(2), 200) + Text(Below(3), 290);
     prompt.resize(std::clamp(OneIn(2) ? 1 + Below(640) : 64 * Below(11) + Below(3) - 1, 1, 640));
     EngineRequest request = Ask(prompt, OneIn(10) ? Below(2) : Below(120), Below(20));
+    for (const int position : {100, 256, 447}) {
+      if (position + 70 <= prompt.size() && OneIn(4))
+        AddMedium(request, position, OneIn(4) ? 1 : 70, 'a' + Below(2));
+    }
     if (OneIn(4)) request.choices = 1 + Below(6);
     if (OneIn(4)) request.priority = Below(3) - 1;
     if (OneIn(8)) request.cache_salt = "other";

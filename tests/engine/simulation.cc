@@ -26,6 +26,15 @@ EngineRequest Ask(Tokens prompt, int max_tokens, uint64_t seed) {
   return request;
 }
 
+void AddMedium(EngineRequest& request, int position, int tokens, char level, int bytes) {
+  PromptMedium& medium = request.media.emplace_back();
+  medium.pixels.assign(bytes, level);
+  medium.layout.set_position(position);
+  medium.layout.set_rows(1);
+  medium.layout.set_columns(tokens);
+  medium.layout.set_key(std::string{level, static_cast<char>(tokens)});
+}
+
 EngineOptions FakeOptions(int slots, int pages_per_state) {
   return {.limits = DefaultLimits({.max_model_len = 32768, .token_count = kFakeVocabulary, .slots = slots}),
           .pages_per_state = pages_per_state};

@@ -17,6 +17,8 @@ using Tokens = std::vector<int32_t>;
 Tokens Text(int seed, int length);
 Tokens operator+(Tokens a, const Tokens& b);
 EngineRequest Ask(Tokens prompt, int max_tokens, uint64_t seed = 0);
+// The prompt's tokens stay as they are, so only the medium tells it from the same prompt with another.
+void AddMedium(EngineRequest& request, int position, int tokens, char level, int bytes = 1);
 EngineOptions FakeOptions(int slots = 8, int pages_per_state = 3);
 wire::PoolSize Pool(int device_pages, int host_pages = 0);
 

@@ -46,11 +46,13 @@ def test_a_bad_body_gets_400(http, name):
 
 
 def test_a_huge_body_gets_413(server, http):
-    megabytes = [b" " * 2**20] * 40
+    megabytes = [b" " * 2**20] * 129
     assert http.post("/v1/completions", content=b"".join(megabytes)).status_code == 413
     assert http.post("/v1/completions", content=iter(megabytes)).status_code == 413
     with pytest.raises(grpc.RpcError, match="RESOURCE_EXHAUSTED"):
-        server.generate(text=" " * 40 * 2**20)
+        server.generate(text=" " * 129 * 2**20)
+    with pytest.raises(grpc.RpcError, match="over 32 MiB besides images"):
+        server.generate(text=" " * 33 * 2**20)
     assert_serves(server)
 
 
