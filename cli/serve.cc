@@ -149,7 +149,7 @@ CLI::Option* AddModelFlags(CLI::App& app, ServerOptions& options) {
   app.add_option("--max-image-tokens", options.media.max_image_tokens,
                  "Shrink larger images and video frames. Default: the checkpoint's")
       ->check(CLI::Range(1, 1 << 14));
-  app.add_option("--speculate", options.speculate, "MTP drafts in each step. Default: as many as pay")
+  app.add_option("--speculate", options.speculate, "Drafts in each step. Default: as many as pay")
       ->check(CLI::Range(0, 5));
   app.add_option("--cache-gib", options.cache_gib,
                  "Each worker's KV and state memory. Default: from what is free")

@@ -26,7 +26,7 @@ using v1::Attachment;
 
 constexpr int kPairFrames = 2;
 constexpr double kListedFramesPerSecond = 2;
-constexpr double kLatestSecond = 1e7;
+constexpr int kLatestSecond = 10'000'000;
 
 absl::Status Unfit(const auto&... cause) { return absl::InvalidArgumentError(absl::StrCat(cause...)); }
 
@@ -183,7 +183,7 @@ class Reading {
     const auto in_range = [](double time) { return time >= 0 && time <= kLatestSecond; };
     if (item.Frames() != frames.images_size() || !std::ranges::all_of(item.seconds, in_range) ||
         !std::ranges::is_sorted(item.seconds)) {
-      return Unfit("there must be one timestamp a frame, in order, from 0 to ", int{kLatestSecond},
+      return Unfit("there must be one timestamp a frame, in order, from 0 to ", kLatestSecond,
                    " seconds");
     }
     std::vector<Extent> extents;

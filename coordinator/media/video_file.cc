@@ -80,7 +80,8 @@ class FrameStream {
           bytes.copy(reinterpret_cast<char*>(&frame_->rgb[filled_]), frame_->rgb.size() - filled_);
       bytes.remove_prefix(count);
       filled_ = (filled_ + count) % frame_->rgb.size();
-      if (filled_ == 0) ABSL_RETURN_IF_ERROR(take(std::exchange(frame_, std::nullopt).value()));
+      if (filled_ > 0) break;
+      ABSL_RETURN_IF_ERROR(take(std::exchange(frame_, std::nullopt).value()));
     }
     return absl::OkStatus();
   }
