@@ -24,6 +24,8 @@ QUICK_LENGTHS = (*(2, 65) * REPEATS, 400)
 REPLY_TOKENS = 24
 ALTERNATIVES = 4
 ALLOWED_RATIO = 2
+NOISY_SAMPLING = {"temperature": 100, "top_k": 0, "top_p": 1, "repetition_penalty": 1, "ignore_eos": True}
+NOISY_SAMPLING |= {"logprobs": ALTERNATIVES, "prompt_logprobs": ALTERNATIVES}
 
 
 def random_prompts(tokens, lengths=PROMPT_LENGTHS):
@@ -52,20 +54,23 @@ class Trace:
     media: Media | None = None
 
 
+def trace_of(prompt, reply, media=None):
+    rows = [[row, *row.top] for row in (*reply.prompt_logprobs, *reply.logprobs)]
+    assert [row[0].token_id for row in rows] == [*prompt[1:], *reply.token_ids]
+    ids = torch.tensor([[entry.token_id for entry in row] for row in rows])
+    logprobs = torch.tensor([[entry.logprob for entry in row] for row in rows])
+    return Trace(len(prompt), (*prompt, *reply.token_ids), ids, logprobs, media)
+
+
 def record(server, prompts, reply_tokens=REPLY_TOKENS):
     """Runs the prompts together. Replies are all but pure noise, so that rounding does not change them."""
-    sampling = {"temperature": 100, "top_k": 0, "top_p": 1, "repetition_penalty": 1, "ignore_eos": True}
-    sampling |= {"max_tokens": reply_tokens, "logprobs": ALTERNATIVES, "prompt_logprobs": ALTERNATIVES}
+    sampling = NOISY_SAMPLING | {"max_tokens": reply_tokens}
     streams = [server.stream(tokens=prompt, seed=i, timeout=600, **sampling) for i, prompt in enumerate(prompts)]
     traces = []
     for prompt, stream in zip(prompts, streams, strict=True):
         (reply,) = server.join(stream)
-        rows = [[row, *row.top] for row in (*reply.prompt_logprobs, *reply.logprobs)]
         assert len(reply.token_ids) == reply_tokens
-        assert [row[0].token_id for row in rows] == [*prompt[1:], *reply.token_ids]
-        ids = torch.tensor([[entry.token_id for entry in row] for row in rows])
-        logprobs = torch.tensor([[entry.logprob for entry in row] for row in rows])
-        traces.append(Trace(len(prompt), (*prompt, *reply.token_ids), ids, logprobs))
+        traces.append(trace_of(prompt, reply))
     return traces
 
 

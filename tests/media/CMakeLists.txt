@@ -1,0 +1,5 @@
+add_executable(read_media read_media.cc)
+target_link_libraries(read_media PRIVATE mekong_media)
+target_compile_options(read_media PRIVATE -O0)
+set_target_properties(read_media PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
+add_dependencies(tests read_media)
