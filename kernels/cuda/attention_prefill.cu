@@ -109,9 +109,10 @@ __device__ __forceinline__ void WriteOutputs(const Attention& op, RunningSoftmax
   }
 }
 
-// A block takes consecutive rows of one head. The rows with the most keys start first.
+// A block takes consecutive rows of one head. The rows with the most keys start first. Small heads leave
+// registers for two blocks, so that the softmax of one overlaps the products of the other.
 template <int kSize, int kWarps, class Products>
-__global__ void __launch_bounds__(kWarps* kWarpSize, 1)
+__global__ void __launch_bounds__(kWarps* kWarpSize, kSize == 64 ? 2 : 1)
     AttendPrefill(const __grid_constant__ Attention op, const __grid_constant__ SegmentBlocks blocks) {
   constexpr int kThreads = kWarps * kWarpSize;
   auto& shared = Shared<PrefillShared<kSize, kWarps>>();
