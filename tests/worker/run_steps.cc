@@ -27,11 +27,11 @@ int main(int argc, char** argv) {
                                 .host_cache_bytes = 0};
   CHECK(Read(options.limits));
   worker::Ranks ranks(checkpoint::Open(argv[1]).value(), std::stoi(argv[2]), options);
-  std::cout << ranks.pages_per_state() << std::endl;
+  std::cout << ranks.pages_per_state() << '\n' << std::flush;
   for (wire::Step step; Read(step);) {
     std::string result;
     CHECK_OK(google::protobuf::json::MessageToJsonString(ranks.Run(step), &result,
                                                          {.always_print_fields_with_no_presence = true}));
-    std::cout << result << std::endl;
+    std::cout << result << '\n' << std::flush;
   }
 }
