@@ -102,7 +102,9 @@ absl::Status RunPlan(const PlanOptions& options) {
   ABSL_ASSIGN_OR_RETURN(const std::filesystem::path folder,
                         checkpoint::Locate(options.model, options.locate));
   ABSL_ASSIGN_OR_RETURN(checkpoint::Config config, checkpoint::ReadConfig(folder));
-  if (!options.text_only) ABSL_RETURN_IF_ERROR(checkpoint::ReadVisionConfig(folder, config.shape));
+  if (!options.text_only) {
+    ABSL_RETURN_IF_ERROR(checkpoint::ReadVisionConfig(folder, config.shape));
+  }
   ABSL_ASSIGN_OR_RETURN(const Sizes sizes, Measure(config, options, options.tp));
   PrintModel(config);
   PrintRanks(sizes);
