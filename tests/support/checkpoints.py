@@ -32,7 +32,7 @@ VISION_TOKENS = {
 DEMO_ADDED_TOKENS = 9
 # Goes before the demo's template, whose messages are plain text.
 RENDER_PARTS = """{%- macro render(content) -%}
-  {%- for part in [{'text': content}] if content is string else content -%}
+  {%- for part in ([{'text': content}] if content is string else content) -%}
     {%- if 'text' in part -%}{{- part.text -}}
     {%- else -%}{{- '<|vision_start|><|' ~ ('video' if part.type == 'video' else 'image') ~ '_pad|><|vision_end|>' -}}
     {%- endif -%}
