@@ -25,12 +25,6 @@ absl::Status Enqueue(TaskQueue& queue, size_t request_bytes, TaskQueue::Task tas
   return absl::ResourceExhaustedError("too many requests are waiting to be read; try again later");
 }
 
-bool NeedsGrammar(const v1::GenerateRequest& request) {
-  const v1::Chat& chat = request.chat();
-  return request.has_format() || chat.tool_choice() == "required" || !chat.required_tool().empty() ||
-         std::ranges::any_of(chat.tools(), &v1::Tool::strict);
-}
-
 size_t BytesWithoutAttachments(const v1::GenerateRequest& request) {
   size_t bytes = request.ByteSizeLong();
   for (const v1::Message& message : request.chat().messages()) {
