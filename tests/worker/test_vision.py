@@ -6,7 +6,7 @@ import functools
 import itertools
 import json
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -220,9 +220,10 @@ def test_an_image_of_several_slabs():
 
 
 @pytest.mark.full
-def test_the_published_layout():
-    with start(QWEN_0_8B, ranks=3) as workers:
-        assert_like_transformers(QWEN_0_8B, workers, Prompt(QWEN_0_8B, 5, Noise(7, 11), 20))
+@pytest.mark.parametrize("spec", [QWEN_0_8B, replace(VISION, vision=(2, 1152, 16, 4304))], ids=["0.8B", "widest"])
+def test_published_layouts(spec):
+    with start(spec, ranks=3) as workers:
+        assert_like_transformers(spec, workers, Prompt(spec, 5, Noise(7, 11), 20))
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
