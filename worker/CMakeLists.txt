@@ -6,6 +6,7 @@ mekong_library(worker
     hardware.cc
     layers.cc
     mask_maker.cc
+    media_encoder.cc
     model.cc
     pass_builder.cc
     residual_stream.cc
@@ -14,6 +15,7 @@ mekong_library(worker
     staging.cc
     step_outputs.cc
     token_sampler.cc
+    vision_tower.cc
   DEPS mekong_constraints mekong_kernels_cpu mekong_planner mekong_step_proto mekong_ucc mekong_weight_loader)
 mekong_library(constraints SOURCES constraints.cc DEPS mekong_grammar_codec mekong_step_proto)
 mekong_library(weight_loader SOURCES weight_loader.cc DEPS mekong_checkpoint)

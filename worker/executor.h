@@ -2,9 +2,11 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "worker/mask_maker.h"
+#include "worker/media_encoder.h"
 #include "worker/model.h"
 #include "worker/page_pool.h"
 #include "worker/pass_builder.h"
@@ -35,8 +37,11 @@ class Executor {
   absl::Status Decode(const wire::Step& step, StepIo& io);
   void RunChunks(kernels::Phase phase, const Chunks& chunks, StepIo& io);
 
-  // The steps in flight will not finish.
-  void Abandon() { masks_.Forget(); }
+  // The steps in flight will not finish, and the next group's ranks must agree on which media are cached.
+  void Abandon() {
+    masks_.Forget();
+    if (encoder_) encoder_->Forget();
+  }
 
  private:
   // What a decode step's launches depend on.
@@ -55,6 +60,7 @@ class Executor {
   void Verify(const DecodeShape& shape);
   void Accept(const DecodeShape& shape);
 
+  std::vector<MediaRows> GatherMedia(const Chunks& chunks, Staging& staging);
   void DrawFromChunks(const Chunks& chunks, Activations hidden, StepIo& io);
   void AddOutput(PendingOutput output, StepIo& io);
   void Fork(const wire::Chunk& chunk) const;
@@ -72,6 +78,8 @@ class Executor {
   PassBuilder passes_;
   TokenSampler sampler_;
   MaskMaker masks_;
+  std::optional<MediaEncoder> encoder_;
+  Activations media_rows_;  // by row of the pass
 
   int32_t* decoding_slots_;
   std::vector<int32_t> uploaded_slots_;  // what decoding_slots_ holds
