@@ -15,8 +15,8 @@ namespace mekong::kernels {
 //   S += k (sigmoid(b) * (v - S^T k))^T
 //   o = S^T q;  out = o * rsqrt(mean(o^2) + epsilon) * norm * silu(z)
 //
-// Prefill takes 64 tokens at a time in matrix form. Decode runs the recurrence, and gives the same bits
-// whether an update comes from a row or is redone from the ring.
+// Prefill takes up to 64 tokens at a time in matrix form, whose factors may be rounded to 16 bits. Decode
+// runs the recurrence, and gives the same bits whether an update comes from a row or is redone from the ring.
 //
 // The pass leaves in the ring the inputs from commit_position - 3 on, and in a snapshot the 3 before it. In
 // decode, what it reads from the ring and what it writes there are at most kRingTokens positions apart,

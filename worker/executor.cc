@@ -71,11 +71,12 @@ absl::Status Executor::ReserveScratch() {
   return device_.ReserveScratch([&] {
     for (const Phase phase : {Phase::kPrefill, Phase::kDecode}) {
       const int rows = phase == Phase::kPrefill ? limits_.max_prefill_rows() : limits_.max_decode_rows();
-      const Pass pass = passes_.View({.phase = phase,
-                                      .rows = rows,
-                                      .sequences = std::min(rows, limits_.slots()),
-                                      .longest = rows,
-                                      .snapshot_count = phase == Phase::kPrefill ? kMaxSnapshots : 0});
+      const Pass pass =
+          passes_.View({.phase = phase,
+                        .rows = rows,
+                        .sequences = std::min(rows, limits_.slots()),
+                        .longest = rows,
+                        .snapshot_count = phase == Phase::kPrefill ? wire::kMaxSnapshotsPerStep : 0});
       const Activations hidden = model_.Forward(pass);
       if (model_.mtp()) model_.mtp()->Forward(pass, hidden);
     }

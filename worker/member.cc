@@ -19,6 +19,7 @@
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/locate.h"
 #include "proto/cluster_protocol.h"
+#include "proto/step_limits.h"
 #include "worker/link.h"
 #include "worker/runner.h"
 
@@ -28,7 +29,7 @@ namespace {
 using wire::CoordinatorMessage;
 using wire::WorkerMessage;
 
-constexpr int kMaxStepsInFlight = 2;
+using wire::kMaxStepsInFlight;
 constexpr absl::Duration kRedialPause = absl::Milliseconds(250);
 // A server that rejects a TLS handshake only hangs up.
 constexpr char kTlsHint[] =

@@ -25,8 +25,8 @@ PassBuilder::PassBuilder(kernels::Device& device, const Group& group, Arena& are
              .state_pages = tables.state_pages},
       segments_(arena.Array<kernels::Segment>(limits.slots())),
       segment_of_row_(arena.Array<int32_t>(max_rows_)),
-      snapshots_(arena.Array<kernels::Snapshot>(kMaxSnapshots)),
-      snapshot_pages_(arena.Array<int32_t>(kMaxSnapshots * tables.state_pages.columns)),
+      snapshots_(arena.Array<kernels::Snapshot>(wire::kMaxSnapshotsPerStep)),
+      snapshot_pages_(arena.Array<int32_t>(wire::kMaxSnapshotsPerStep * tables.state_pages.columns)),
       tokens_(arena.Array<int32_t>(max_rows_)),
       positions_(arena.Array<kernels::RopePosition>(max_rows_)),
       frequencies_(arena.Array<float>(shape.rope().frequencies_size())),
@@ -62,7 +62,7 @@ Pass PassBuilder::ForChunks(kernels::Phase phase, const Chunks& chunks, const Sl
   }
   batch.snapshot_count = snapshots.size();
   CHECK_LE(batch.rows, max_rows_);
-  CHECK_LE(batch.snapshot_count, kMaxSnapshots);
+  CHECK_LE(batch.snapshot_count, wire::kMaxSnapshotsPerStep);
   staging.Upload(segments_, segments);
   staging.Upload(segment_of_row_, segment_of_row);
   staging.Upload(snapshots_, snapshots);

@@ -5,14 +5,13 @@
 
 #include "proto/model.pb.h"
 #include "proto/step.pb.h"
+#include "proto/step_limits.h"
 #include "worker/pass.h"
 #include "worker/slots.h"
 
 namespace mekong::worker {
 
 using Chunks = google::protobuf::RepeatedPtrField<wire::Chunk>;
-
-inline constexpr int kMaxSnapshots = 64;  // in a step
 
 // A pass lasts until the next is built.
 class PassBuilder {

@@ -122,7 +122,7 @@ class RankRunner final : public Runner {
   std::optional<Executor> executor_;
   std::optional<PagePool> pool_;
 
-  std::array<StepIo, 2> io_ = {StepIo{Staging(*device_)}, StepIo{Staging(*device_)}};
+  std::array<StepIo, wire::kMaxStepsInFlight> io_ = {StepIo{Staging(*device_)}, StepIo{Staging(*device_)}};
   uint64_t launched_ = 0;
   std::deque<Flight> in_flight_;
 };

@@ -28,7 +28,7 @@ std::vector<kernels::TokenBias> Biases(const wire::Sampling& sampling, int promp
 }
 
 kernels::SamplingParams Params(const wire::Sampling& sampling, int biases) {
-  const bool greedy = sampling.temperature() < 1e-5f;  // dividing by less could overflow a score
+  const bool greedy = sampling.temperature() == 0;
   return {.seed = sampling.seed(),
           .choice = sampling.choice(),
           .temperature = greedy ? 1 : sampling.temperature(),

@@ -6,9 +6,11 @@
 #include <optional>
 #include <vector>
 
+#include "kernels/cache_layout.h"
+
 namespace mekong::coordinator {
 
-inline constexpr int kMaxDrafts = 5;
+using kernels::kMaxDrafts;
 
 // What became of one step's drafts.
 struct DraftTally {

@@ -7,10 +7,11 @@
 #include <vector>
 
 #include "absl/log/check.h"
+#include "kernels/cache_layout.h"
 
 namespace mekong::coordinator {
 
-inline constexpr int kPageTokens = 64;
+using kernels::kPageTokens;
 
 constexpr int PagesFor(int tokens) { return (tokens + kPageTokens - 1) / kPageTokens; }
 

@@ -6,13 +6,14 @@
 #include "absl/log/log.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "proto/step_limits.h"
 
 namespace mekong::coordinator {
 namespace {
 
 using Phase = Sequence::Phase;
 
-constexpr int kMaxStepsInFlight = 2;
+using wire::kMaxStepsInFlight;
 
 }  // namespace
 

@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "coordinator/engine/prefill_budget.h"
+#include "proto/step_limits.h"
 
 namespace mekong::coordinator {
 namespace {
@@ -14,7 +15,7 @@ using Phase = Sequence::Phase;
 
 // Each admission carries its prompt and its grammar. Heartbeats wait while a step is sent.
 constexpr size_t kEnoughAdmissionBytes = 32 << 20;
-constexpr int kMaxSnapshotsPerStep = 64;
+using wire::kMaxSnapshotsPerStep;
 constexpr int kMaxPassedOver = 16;  // waiting sequences, in one step
 constexpr int kForkLookahead = 4;   // waiting prompts that a chunk is compared with
 constexpr int kOvertakingRatio = 4;

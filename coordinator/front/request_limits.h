@@ -4,11 +4,12 @@
 #include <cstddef>
 
 #include "coordinator/engine/request.h"  // kMaxChoices
+#include "kernels/sampling.h"
 
 namespace mekong::coordinator {
 
 inline constexpr size_t kMaxBodyBytes = 128 << 20;
 inline constexpr size_t kMaxRequestBytes = 32 << 20;  // apart from images and videos
-inline constexpr int kMaxAlternatives = 20;
+using kernels::kMaxAlternatives;
 
 }  // namespace mekong::coordinator
