@@ -1,6 +1,7 @@
 """Bad files, and the places that a client may name."""
 
 import contextlib
+import ctypes
 import http.server
 import os
 import random
@@ -213,3 +214,16 @@ def test_without_ffmpeg_and_with_one_that_hangs(tmp_path):
         for call in calls:
             call.cancel()
         wait_for(lambda: not any(map(is_alive, children)))
+
+
+def test_ffmpeg_is_confined(tmp_path):
+    create_ruleset, version_with_network = 444, 4
+    if ctypes.CDLL(None).syscall(create_ruleset, None, 0, 1) < version_with_network:
+        pytest.skip("this kernel's Landlock does not cover the network")
+    with website() as site, serve(env={"PATH": str(tmp_path)}) as server:
+        attempts = (
+            f"(: > {tmp_path}/written) && echo wrote; (: < /dev/tcp/{site.host.replace(':', '/')}) && echo connected"
+        )
+        (tmp_path / "ffprobe").write_text(f'#!/bin/bash\necho "[$({attempts})] $(ulimit -d)" >&2\nexit 1\n')
+        (tmp_path / "ffprobe").chmod(0o755)
+        assert refusal(server, video(b"x")).endswith(f"[] {2 << 20}")

@@ -5,6 +5,7 @@ import subprocess
 import httpx
 import openai
 import pytest
+from PIL import Image
 
 from tests.media.samples import (
     data_url,
@@ -43,7 +44,7 @@ def plain():
 def test_images_share_cached_state_only_if_they_are_the_same(server, plain):
     touched = PHOTO.copy()
     touched.putpixel((479, 351), (0, 0, 0))
-    reshaped = PHOTO.frombytes("RGB", PHOTO.size[::-1], PHOTO.tobytes())
+    reshaped = Image.frombytes("RGB", PHOTO.size[::-1], PHOTO.tobytes())
     opening = "Look closely. " * 20
     text_pages = len(tokens_of(server, message(opening))) // 64 * 64
 
