@@ -183,8 +183,7 @@ class Reading {
     const auto in_range = [](double time) { return time >= 0 && time <= kLatestSecond; };
     if (item.Frames() != frames.images_size() || !std::ranges::all_of(item.seconds, in_range) ||
         !std::ranges::is_sorted(item.seconds)) {
-      return Unfit("there must be one timestamp a frame, in order, from 0 to ", kLatestSecond,
-                   " seconds");
+      return Unfit("there must be one timestamp a frame, in order, from 0 to ", kLatestSecond, " seconds");
     }
     std::vector<Extent> extents;
     for (const Attachment::File& file : frames.images()) {

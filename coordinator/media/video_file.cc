@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
@@ -37,7 +38,10 @@ absl::Status RunFfmpeg(std::string_view command, std::string_view file, process:
         absl::StrCat("video files need FFmpeg 6 or later on the server, where ", status.message(),
                      "; a list of frames needs none"));
   }
-  return absl::IsAborted(status) ? BadVideo("cannot be decoded: ", ToValidUtf8(status.message())) : status;
+  return absl::IsAborted(status)
+             ? BadVideo("cannot be decoded as MP4, MOV, Matroska, WebM, AVI, MPEG, FLV, Ogg or GIF (",
+                        ToValidUtf8(status.message()), ")")
+             : status;
 }
 
 // Keeps the container's rate if the frames follow it. Screen recordings, for one, do not.
@@ -121,7 +125,7 @@ absl::StatusOr<VideoOutline> OutlineVideo(std::string_view file, process::Interr
   }));
 
   VideoOutline outline;
-  bool all_stamped = true;
+  bool all_stamped = true, cut_short = false;
   for (const std::string_view line : absl::StrSplit(report, '\n')) {
     const std::vector<std::string_view> cells =
         absl::StrSplit(line, absl::ByAnyChar(line.starts_with("stream") ? ",/" : ","));
@@ -129,16 +133,18 @@ absl::StatusOr<VideoOutline> OutlineVideo(std::string_view file, process::Interr
       double value = 0;
       return cell < cells.size() && absl::SimpleAtod(cells[cell], &value) && std::isfinite(value) ? value : 0;
     };
-    // A packet flagged D lies outside a trimmed file's edit list.
-    if (cells[0] == "packet" && cells.size() > 2 && cells[2].find('D') == std::string_view::npos) {
+    // A packet flagged D lies outside a trimmed file's edit list, and one flagged C is incomplete.
+    if (cells[0] == "packet" && cells.size() > 2 && !absl::StrContains(cells[2], 'D')) {
       outline.seconds.push_back(number(1));
       all_stamped &= cells[1] != "N/A";
+      cut_short = absl::StrContains(cells[2], 'C');
     } else if (cells[0] == "stream") {
       outline.extent = Extent(number(1), number(2));
       outline.frames_per_second = number(3) / number(4);
     }
   }
   if (outline.seconds.empty() || outline.extent.Area() <= 0) return BadVideo("has no frames");
+  if (cut_short) return BadVideo("is cut short");
   if (outline.seconds.size() > kMaxVideoFrames) return too_long;
   SettleTimes(all_stamped, outline);
   return outline;

@@ -84,6 +84,7 @@ BAD = {
     "a bare name": (lambda: [image("photo.png")], "not a valid URL"),
     "noise for a video": (lambda: [video(random.Random(0).randbytes(5000))], "cannot be decoded"),
     "half a video": (lambda: [video(clip()[:20000])], "cannot be decoded"),
+    "half a video with its index first": (lambda: [video(clip("-qp 10 -movflags faststart")[:20000])], "cut short"),
     "sound alone": (lambda: [video(ffmpeg(bytes(8000), "-f s16le", "", "m4a"))], "no frames"),
     "a sliver of a video": (lambda: [video(film([picture(804, 4)] * 2, 1))], "aspect ratio"),
 }
@@ -226,4 +227,4 @@ def test_ffmpeg_is_confined(tmp_path):
         )
         (tmp_path / "ffprobe").write_text(f'#!/bin/bash\necho "[$({attempts})] $(ulimit -d)" >&2\nexit 1\n')
         (tmp_path / "ffprobe").chmod(0o755)
-        assert refusal(server, video(b"x")).endswith(f"[] {2 << 20}")
+        assert refusal(server, video(b"x")).endswith(f"[] {2 << 20})")
