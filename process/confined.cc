@@ -103,7 +103,7 @@ absl::Status RunConfined(std::vector<std::string> command, std::string_view inpu
   if (child < 0) return absl::ResourceExhaustedError(absl::StrCat("there is no room to start ", command[0]));
 
   std::string last_words;
-  const absl::Status followed = Follow(output[0], errors[0], interrupt, take, last_words);
+  absl::Status followed = Follow(output[0], errors[0], interrupt, take, last_words);
   if (!followed.ok()) kill(child, SIGKILL);
   int status = 0;
   TEMP_FAILURE_RETRY(waitpid(child, &status, 0));

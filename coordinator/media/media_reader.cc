@@ -154,7 +154,8 @@ class Reading {
     ABSL_RETURN_IF_ERROR(Load(file, item));
     ABSL_ASSIGN_OR_RETURN(const Extent extent, MeasureImage(item.files.back()));
     ABSL_RETURN_IF_ERROR(CheckExtent(extent, kMaxImagePixels));
-    if ((source_pixels_ += extent.Area()) <= kMaxRequestPixels) return extent;
+    source_pixels_ += extent.Area();
+    if (source_pixels_ <= kMaxRequestPixels) return extent;
     return Unfit("the request's images have over ", kMaxRequestPixels / 1'000'000, " million pixels");
   }
 

@@ -115,7 +115,7 @@ class FrameStream {
 
 absl::StatusOr<VideoOutline> OutlineVideo(std::string_view file, process::Interrupt interrupt) {
   constexpr size_t kMaxReportBytes = size_t{64} * kMaxVideoFrames;
-  const absl::Status too_long = BadVideo("has over ", kMaxVideoFrames, " frames");
+  absl::Status too_long = BadVideo("has over ", kMaxVideoFrames, " frames");
   const std::string command =
       absl::StrCat("ffprobe ", kInputFlags, " -select_streams V:0 -of csv -show_entries ",
                    "packet=pts_time,flags:stream=width,height,avg_frame_rate fd:");
