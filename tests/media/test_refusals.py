@@ -1,6 +1,7 @@
 """Bad files, and the places that a client may name."""
 
 import contextlib
+import ctypes
 import http.server
 import os
 import random
@@ -83,6 +84,7 @@ BAD = {
     "a bare name": (lambda: [image("photo.png")], "not a valid URL"),
     "noise for a video": (lambda: [video(random.Random(0).randbytes(5000))], "cannot be decoded"),
     "half a video": (lambda: [video(clip()[:20000])], "cannot be decoded"),
+    "half a video with its index first": (lambda: [video(clip("-qp 10 -movflags faststart")[:20000])], "cut short"),
     "sound alone": (lambda: [video(ffmpeg(bytes(8000), "-f s16le", "", "m4a"))], "no frames"),
     "a sliver of a video": (lambda: [video(film([picture(804, 4)] * 2, 1))], "aspect ratio"),
 }
@@ -213,3 +215,16 @@ def test_without_ffmpeg_and_with_one_that_hangs(tmp_path):
         for call in calls:
             call.cancel()
         wait_for(lambda: not any(map(is_alive, children)))
+
+
+def test_ffmpeg_is_confined(tmp_path):
+    create_ruleset, version_with_network = 444, 4
+    if ctypes.CDLL(None).syscall(create_ruleset, None, 0, 1) < version_with_network:
+        pytest.skip("this kernel's Landlock does not cover the network")
+    with website() as site, serve(env={"PATH": str(tmp_path)}) as server:
+        attempts = (
+            f"(: > {tmp_path}/written) && echo wrote; (: < /dev/tcp/{site.host.replace(':', '/')}) && echo connected"
+        )
+        (tmp_path / "ffprobe").write_text(f'#!/bin/bash\necho "[$({attempts})] $(ulimit -d)" >&2\nexit 1\n')
+        (tmp_path / "ffprobe").chmod(0o755)
+        assert refusal(server, video(b"x")).endswith(f"[] {2 << 20})")
