@@ -9,7 +9,7 @@ ENV MEKONG_CUDA=ON
 FROM ubuntu:24.04 AS build-cpu
 
 FROM build-${DEVICE} AS build
-RUN apt-get update && apt-get install --yes --no-install-recommends bzip2 ca-certificates curl
+RUN apt-get update && apt-get install --yes --no-install-recommends ca-certificates curl
 COPY . /source
 RUN --mount=type=cache,target=/source/.env \
     /source/run build package && \
@@ -20,7 +20,7 @@ FROM ubuntu:24.04 AS runtime-cpu
 
 FROM runtime-${DEVICE}
 RUN apt-get update && \
-    apt-get install --yes --no-install-recommends ca-certificates ibverbs-providers libibverbs1 && \
+    apt-get install --yes --no-install-recommends ca-certificates ffmpeg ibverbs-providers libibverbs1 && \
     rm -rf /var/lib/apt/lists && \
     useradd --uid 10001 --create-home mekong && install -d -o mekong -g mekong /models
 COPY --from=build /opt/mekong /opt/mekong
