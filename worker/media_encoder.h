@@ -23,7 +23,11 @@ class MediaEncoder {
 
   // A row for each token, on every rank. They last until the next call.
   Activations Embeddings(const wire::Medium& medium, Staging& staging);
-  void Forget() { cached_.clear(); }
+  // Leaves it as a rank that has just started has it, so that both evict alike.
+  void Forget() {
+    cached_.clear();
+    next_row_ = 0;
+  }
 
  private:
   // Rows of `ring_`.

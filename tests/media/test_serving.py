@@ -77,6 +77,17 @@ def test_same_bits_in_a_batch_with_drafts_and_across_a_workers_death(plain):
         assert streams[0].reply().usage.draft_tokens > 0
 
 
+def test_a_new_rank_and_an_old_one_agree_on_which_embeddings_are_cached():
+    # They fill the 1,024 rows of the cache exactly, unless it starts further on.
+    requests = [ask(image(saved(picture(width, 512, seed)))) for seed, width in enumerate([768, 768, 512])]
+    with serve("--tp", 2, "--max-model-len", 512, "--no-prefix-cache") as server:
+        server.generate(**ask(image(FILE)))
+        local_workers(server)[1].kill()
+        replies = [bits(server.generate(**request, timeout=30)) for request in requests * 2]
+        assert replies[:3] == replies[3:]
+        assert server.log().count("the group has formed again") == 1
+
+
 def test_several_choices_share_one_reading(server):
     request = ask(image(FILE), "Two answers.")
     first, second = server.join(server.stream(**request, n=2))
