@@ -98,6 +98,9 @@ Picture ResizeDown(const Picture& in, int height) {
 }  // namespace
 
 Picture Resize(Picture picture, Extent extent) {
+  // A tall frame in a list of wide ones would otherwise take the larger of both sides on its way.
+  if (picture.height > 2 * extent.height && extent.width > 2 * picture.width)
+    picture = ResizeDown(picture, extent.height);
   if (picture.width != extent.width) picture = ResizeAcross(picture, extent.width);
   if (picture.height != extent.height) picture = ResizeDown(picture, extent.height);
   return picture;

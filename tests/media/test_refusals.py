@@ -104,6 +104,13 @@ def test_bad_media_are_refused_in_little_memory(server, name):
     assert peak_memory(server) - before < 50 << 20
 
 
+def test_listed_frames_of_opposite_shapes_take_little_memory(server):
+    frames = [saved(Image.new("L", size)) for size in [(20000, 100), (100, 20000)]]
+    before = peak_memory(server)
+    assert len(tokens_of(server, message(frame_list(frames)))) > 625 * 3
+    assert peak_memory(server) - before < 100 << 20
+
+
 def test_a_system_message_takes_no_image(server):
     assert "system message" in refusal(server, image(PNG), role="system")
 
