@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "absl/strings/escaping.h"
 #include "coordinator/text/json.h"
 
 namespace mekong::coordinator {
@@ -42,6 +43,18 @@ unsigned Visit(const Json& root, const Json& schema, int& visits) {
   return Member(schema, "nullable") == true ? types | kNullType : types;
 }
 
+// A reference is a URI, in which generators write the name Box<T> as Box%3CT%3E.
+std::string PercentDecoded(std::string_view uri) {
+  std::string text, byte;
+  for (size_t at = 0; at < uri.size();) {
+    const bool encoded =
+        uri[at] == '%' && at + 2 < uri.size() && absl::HexStringToBytes(uri.substr(at + 1, 2), &byte);
+    text += encoded ? byte[0] : uri[at];
+    at += encoded ? 3 : 1;
+  }
+  return text;
+}
+
 // The schema of a property, which references may lead to.
 const Json& PropertyOf(const Json& root, std::string_view name) {
   const Json* object = &root;
@@ -66,7 +79,7 @@ const Json* FindFunction(const Json& tools, std::string_view name) {
 const Json* ResolveReference(const Json& root, const Json& reference) {
   if (!reference.is_string() || !reference.get_ref<const std::string&>().starts_with('#')) return nullptr;
   try {
-    return &root.at(Json::json_pointer(reference.get_ref<const std::string&>().substr(1)));
+    return &root.at(Json::json_pointer(PercentDecoded(reference.get_ref<const std::string&>()).substr(1)));
   } catch (const Json::exception&) {
     return nullptr;
   }

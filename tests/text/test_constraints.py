@@ -101,6 +101,11 @@ SCHEMAS = {
         "allOf": [{"$ref": "#/$defs/a~1b"}, {"properties": {"n": {"maximum": 12}, "m": {}}, "required": ["m"]}],
         "$defs": {"a/b": {"type": "object", "properties": {"n": {"type": "integer", "minimum": 8}}}},
     },
+    "encoded_ref": {
+        "properties": {"box": {"$ref": "#/definitions/Box%3Cnull%3E"}},
+        "required": ["box"],
+        "definitions": {"Box<null>": {"type": "null"}},
+    },
     "siblings": {
         "type": "object",
         "properties": {"a": {"type": "null"}, "b": {"enum": [1, "x", None], "type": "string"}},
@@ -326,6 +331,7 @@ def test_masks_depend_on_the_reply_alone(tool, reasoning, opening):
         ({"schema": {"type": "string", "pattern": "^(?=a)"}}, "pattern.*look-around"),
         ({"schema": {"type": "string", "pattern": "^a+(-a+)+$", "maxLength": 9}}, "maxLength"),
         ({"schema": {"type": "integer", "minimum": 3, "maximum": 2}}, "minimum"),
+        ({"schema": {"allOf": [{"additionalProperties": False}, {"patternProperties": {"a": {}}}]}}, "additional"),
         ({"schema": {"$ref": "other.json"}}, r"\$ref"),
         ({"schema": {"$ref": "#"}}, r"\$ref"),
         ({"schema": {"type": "text"}}, "type"),

@@ -146,8 +146,9 @@ const Json& Dereference(const Json& root, const Json& reference) {
 }
 
 Json Intersect(Json a, const Json& b) {
-  for (const auto& [rest, declared] :
-       {std::pair("additionalProperties", "properties"), {"items", "prefixItems"}}) {
+  for (const auto& [rest, declared] : {std::pair("additionalProperties", "properties"),
+                                       {"additionalProperties", "patternProperties"},
+                                       {"items", "prefixItems"}}) {
     CheckRestKeyword(a, b, rest, declared);
     CheckRestKeyword(b, a, rest, declared);
   }
