@@ -44,7 +44,8 @@ class UccCommunicator final : public Communicator {
         .mask = UCC_TEAM_PARAM_FIELD_OOB | UCC_TEAM_PARAM_FIELD_EP | UCC_TEAM_PARAM_FIELD_EP_RANGE,
         .ep = static_cast<uint64_t>(rendezvous_.rank),
         .ep_range = UCC_COLLECTIVE_EP_RANGE_CONTIG,
-        .oob = Bootstrap()};
+        .oob = Bootstrap(),
+        .ep_map = {.type = UCC_EP_MAP_FULL}};
     ABSL_RETURN_IF_ERROR(ToStatus(ucc_team_create_post(&context_, 1, &params, &team_), "start a team"));
     Wait([&] { return ucc_team_create_test(team_); }, "form a team");
     return status_;

@@ -162,6 +162,7 @@ TEST_F(MembershipTest, WorkersOfAMachineShareItsMemoryButAReplacementHasAllThatI
   Settle();
 
   std::vector<int> loading;
+  loading.reserve(workers_.size());
   for (const FakeWorker& worker : workers_) loading.push_back(worker.assignments.at(0).local_loading());
   EXPECT_THAT(loading, ElementsAre(3, 2, 1, 1));
 }
