@@ -200,6 +200,8 @@ class ServerImpl final : public Server, private Membership::Owner {
     engine_ =
         std::make_unique<Engine>(EngineOptions{.limits = assignment_.limits(),
                                                .pages_per_state = model_.plan.pages_per_state(),
+                                               .ranks = model_.plan.ranks_size(),
+                                               .vision = model_.checkpoint.shape.vision(),
                                                .prefix_cache = options_.prefix_cache,
                                                .speculate = options_.speculate,
                                                .max_open_requests = options_.max_queue,

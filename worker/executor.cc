@@ -61,10 +61,8 @@ Executor::Executor(kernels::Device& device, const Group& group, Arena& arena, co
       repeats_(arena.Array<kernels::Repeat>(limits_.slots() * kernels::kRepeatLanes)),
       draw_sources_(arena.Array<int32_t>(sampler_.max_rows())),
       drawing_segments_(arena.Array<kernels::Segment>(limits_.slots())) {
-  if (!model.vision()) return;
-  encoder_.emplace(device, group, arena, *model.vision(), options.shape,
-                   std::min(options.shape.vision().max_tokens(), limits_.max_model_len()));
-  media_rows_ = arena.Rows<kernels::Bf16>(limits_.max_prefill_rows(), options.shape.hidden_size());
+  if (model.vision())
+    encoder_.emplace(device, group, arena, *model.vision(), options.shape, limits_.max_model_len());
 }
 
 absl::Status Executor::ReserveScratch() {
@@ -227,9 +225,13 @@ void Executor::Accept(const DecodeShape& shape) {
   KeepMtpCurrent(pass, hidden, last_rows_);
 }
 
+void Executor::Encode(const wire::Step& step, StepIo& io) {
+  for (const wire::Encoding& slice : step.encodings()) encoder_.value().Encode(slice, io.staging);
+}
+
 void Executor::RunChunks(Phase phase, const Chunks& chunks, StepIo& io) {
   if (chunks.empty()) return;
-  const std::vector<MediaRows> media = GatherMedia(chunks, io.staging);
+  const std::vector<MediaRows> media = FindMedia(chunks);
   Pass pass = passes_.ForChunks(phase, chunks, slots_, io.staging);
   pass.media = media;
   const Activations hidden = model_.Forward(pass);
@@ -238,25 +240,22 @@ void Executor::RunChunks(Phase phase, const Chunks& chunks, StepIo& io) {
   DrawFromChunks(chunks, hidden, io);
 }
 
-// Copies, since encoding one medium may push another out of the cache.
-std::vector<MediaRows> Executor::GatherMedia(const Chunks& chunks, Staging& staging) {
-  std::vector<MediaRows> gathered;
+std::vector<MediaRows> Executor::FindMedia(const Chunks& chunks) const {
+  std::vector<MediaRows> found;
   int chunk_row = 0;
   for (const wire::Chunk& chunk : chunks) {
-    slots_.TakePixels(chunk);
-    for (const wire::Medium& medium : slots_[chunk.slot()].media) {
-      const int begin = std::max(chunk.begin(), medium.position()), end = std::min(chunk.end(), End(medium));
+    const std::vector<wire::Medium>& media = slots_[chunk.slot()].media;
+    for (int i = 0; i < media.size(); ++i) {
+      const int begin = std::max(chunk.begin(), media[i].position()),
+                end = std::min(chunk.end(), End(media[i]));
       if (begin >= end) continue;
-      const int row = chunk_row + begin - chunk.begin();
-      const Activations all = encoder_.value().Embeddings(medium, staging),
-                        copy = media_rows_.Rows(row, end - begin);
-      device_.Run(kernels::CopyRows{.from = all.Rows(begin - medium.position(), copy.rows), .to = copy});
-      gathered.push_back({row, copy});
+      const int first_row = chunk.embeddings().at(i) + begin - media[i].position();
+      found.push_back(
+          {chunk_row + begin - chunk.begin(), encoder_.value().Embeddings(first_row, end - begin)});
     }
-    slots_.DropPixels(chunk.slot(), chunk.end());
     chunk_row += chunk.end() - chunk.begin();
   }
-  return gathered;
+  return found;
 }
 
 void Executor::Fork(const wire::Chunk& chunk) const {

@@ -35,13 +35,11 @@ class Executor {
   // The parts of a step. `io` last served a step that is done.
   void Arrange(const wire::Step& step, StepIo& io);
   absl::Status Decode(const wire::Step& step, StepIo& io);
+  void Encode(const wire::Step& step, StepIo& io);
   void RunChunks(kernels::Phase phase, const Chunks& chunks, StepIo& io);
 
-  // The steps in flight will not finish, and the next group's ranks must agree on which media are cached.
-  void Abandon() {
-    masks_.Forget();
-    if (encoder_) encoder_->Forget();
-  }
+  // The steps in flight will not finish.
+  void Abandon() { masks_.Forget(); }
 
  private:
   // What a decode step's launches depend on.
@@ -60,7 +58,7 @@ class Executor {
   void Verify(const DecodeShape& shape);
   void Accept(const DecodeShape& shape);
 
-  std::vector<MediaRows> GatherMedia(const Chunks& chunks, Staging& staging);
+  std::vector<MediaRows> FindMedia(const Chunks& chunks) const;
   void DrawFromChunks(const Chunks& chunks, Activations hidden, StepIo& io);
   void AddOutput(PendingOutput output, StepIo& io);
   void Fork(const wire::Chunk& chunk) const;
@@ -79,7 +77,6 @@ class Executor {
   TokenSampler sampler_;
   MaskMaker masks_;
   std::optional<MediaEncoder> encoder_;
-  Activations media_rows_;  // by row of the pass
 
   int32_t* decoding_slots_;
   std::vector<int32_t> uploaded_slots_;  // what decoding_slots_ holds

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 #include <span>
+#include <vector>
 
 #include "absl/log/check.h"
 #include "checkpoint/vision_config.h"
@@ -15,12 +16,12 @@ namespace {
 using kernels::Bf16;
 using kernels::kMergedPatches;
 using kernels::kMergeSide;
-using kernels::kPageTokens;
+using parallel::TowerPlan;
 
-constexpr int kSlabPatches = 4096;
+constexpr int kPagePatches = TowerPlan::kPagePatches;
+constexpr int kSlabPages = 64;
 constexpr int kTokenSide = kMergeSide * kernels::kPatchSide;
 constexpr int64_t kTokenFrameBytes = kTokenSide * kTokenSide * kernels::kColors;
-constexpr int kLargestMediaCached = 2;
 
 // Tokens go row by row, and so do the patches within each.
 kernels::RopePosition PlaceOf(int patch, int token_columns) {
@@ -32,16 +33,18 @@ kernels::RopePosition PlaceOf(int patch, int token_columns) {
 }  // namespace
 
 MediaEncoder::MediaEncoder(kernels::Device& device, const Group& group, Arena& arena,
-                           const VisionTower& tower, const wire::ModelShape& shape, int max_tokens)
+                           const VisionTower& tower, const wire::ModelShape& shape, int max_model_len)
     : device_(device),
       group_(group),
       tower_(tower),
-      max_tokens_(max_tokens),
+      vision_(shape.vision()),
+      largest_(vision_, group.ranks, parallel::MaxMediumTokens(vision_, max_model_len)),
+      current_{.plan = largest_},
       head_size_(shape.vision().width() / shape.vision().heads()) {
   const int padded_size = checkpoint::PaddedHeadSize(shape.vision()), width = shape.vision().width();
-  const int own = PatchesEach(max_tokens), slab = std::min(own, kSlabPatches);
-  const int pages = group.ranks * own / kPageTokens;
-  pixels_ = arena.Array<uint8_t>(kernels::kPatchFrames * max_tokens * kTokenFrameBytes);
+  const int own = largest_.pages() * kPagePatches, slab = std::min(own, kSlabPages * kPagePatches);
+  const int pages = group.ranks * largest_.pages();
+  pixels_ = arena.Array<uint8_t>(int64_t{largest_.patches()} * kernels::kPatchValues);
   pages_ = arena.Array<int32_t>(pages);
   cache_ = {.layout = {.kv_heads = shape.vision().heads(), .head_size = padded_size},
             .kv_pages = {pages_, 1, pages, pages}};
@@ -52,14 +55,18 @@ MediaEncoder::MediaEncoder(kernels::Device& device, const Group& group, Arena& a
   rotation_ = arena.Rows<float>(own, padded_size);
   residual_ = arena.Rows<float>(own, width);
   normed_ = arena.Rows<Bf16>(own, width);
-  segments_ = arena.Array<kernels::Segment>(kernels::DivideUp(own, kSlabPatches));
+  segment_ = arena.Array<kernels::Segment>(1);
   segment_of_row_ = arena.Array<int32_t>(slab);
   first_ = arena.Rows<Bf16>(slab, tower.widest()).data;
   second_ = arena.Rows<Bf16>(slab, tower.widest()).data;
-  ring_ = arena.Rows<Bf16>(kLargestMediaCached * PaddedTokens(max_tokens), shape.hidden_size());
+  embeddings_ =
+      arena.Rows<Bf16>(parallel::EmbeddingRows(vision_, group.ranks, max_model_len), shape.hidden_size());
 }
 
-void MediaEncoder::Measure() const { tower_.Forward(Lay(max_tokens_, ring_)); }
+void MediaEncoder::Measure() const {
+  for (int unit = 0; unit < largest_.units(); unit += largest_.pages())
+    RunSlab({largest_, {.pixels = pixels_}, embeddings_, unit}, std::min(largest_.pages(), kSlabPages));
+}
 
 void MediaEncoder::Prepare(Staging& staging) const {
   std::vector<int32_t> pages(cache_.kv_pages.columns);
@@ -78,82 +85,93 @@ void MediaEncoder::Prepare(Staging& staging) const {
   staging.Upload(axes_, axes);
 }
 
-Activations MediaEncoder::Embeddings(const wire::Medium& medium, Staging& staging) {
-  const int tokens = Tokens(medium);
-  CHECK_LE(tokens, max_tokens_);
-  const auto found = std::ranges::find(cached_, medium.key(), &Entry::key);
-  if (found != cached_.end()) return ring_.Rows(found->first_row, tokens);
-  const Activations rows = ring_.Rows(Insert(medium.key(), PaddedTokens(tokens)).first_row, tokens);
-  Encode(medium, rows, staging);
-  return rows;
+Activations MediaEncoder::Embeddings(int first_row, int rows) const {
+  CHECK(first_row >= 0 && first_row + rows <= embeddings_.rows);
+  return embeddings_.Rows(first_row, rows);
 }
 
-int MediaEncoder::PatchesEach(int tokens) const {
-  return kernels::RoundUp(kernels::DivideUp(tokens * kMergedPatches, group_.ranks), kPageTokens);
-}
-
-const MediaEncoder::Entry& MediaEncoder::Insert(const std::string& key, int rows) {
-  const int first = next_row_ + rows <= ring_.rows ? next_row_ : 0;
-  next_row_ = first + rows;
-  std::erase_if(cached_, [&](const Entry& entry) {
-    return entry.first_row < next_row_ && first < entry.first_row + entry.rows;
-  });
-  return cached_.emplace_back(Entry{key, first, rows});
-}
-
-TowerPass MediaEncoder::Lay(int tokens, Activations out) const {
-  const int patches = tokens * kMergedPatches, each = PatchesEach(tokens), start = group_.rank * each;
-  TowerPass pass{device_, group_, {.pixels = pixels_}, patches, cache_, each / kPageTokens};
-  for (int first = 0, own = std::min(each, patches - start); first < own; first += kSlabPatches) {
-    const int rows = std::min(kSlabPatches, own - first);
-    pass.slabs.push_back({.batch = {.phase = kernels::Phase::kPrefill,
-                                    .rows = rows,
-                                    .sequences = 1,
-                                    .longest = rows,
-                                    .segments = segments_ + pass.slabs.size(),
-                                    .segment_of_row = segment_of_row_},
-                          .places = places_ + first,
-                          .rotation = rotation_.Rows(first, rows),
-                          .residual = residual_.Rows(first, rows),
-                          .normed = normed_.Rows(first, rows),
-                          .embeddings = out.Rows((start + first) / kMergedPatches, rows / kMergedPatches),
-                          .first = first_,
-                          .second = second_});
+void MediaEncoder::Encode(const wire::Encoding& slice, Staging& staging) {
+  if (slice.begin() == 0) Begin(slice, staging);
+  const TowerPlan& plan = current_.plan;
+  int& unit = current_.next_unit;
+  if (!staging.status().ok()) return;
+  CHECK(slice.begin() == unit && slice.end() <= plan.units());
+  while (unit < slice.end()) {
+    const int page = unit % plan.pages(),
+              pages = std::min({slice.end() - unit, plan.pages() - page, kSlabPages});
+    const kernels::Segment segment{.rows = Patches(plan, page, pages),
+                                   .position = FirstPatch(plan) + page * kPagePatches};
+    staging.Upload(segment_, std::span(&segment, 1));
+    if (!staging.status().ok()) return;
+    RunSlab(current_, pages);
+    if (page + pages == plan.pages()) Exchange(plan.StageOf(unit).kind);
+    unit += pages;
   }
-  return pass;
 }
 
-void MediaEncoder::Encode(const wire::Medium& medium, Activations out, Staging& staging) const {
-  const std::span pixels(reinterpret_cast<const uint8_t*>(medium.pixels().data()), medium.pixels().size());
-  const size_t frame_bytes = out.rows * kTokenFrameBytes;
+void MediaEncoder::Begin(const wire::Encoding& slice, Staging& staging) {
+  const wire::Medium& medium = slice.medium();
+  const TowerPlan plan(vision_, group_.ranks, Tokens(medium));
+  const std::span pixels(reinterpret_cast<const uint8_t*>(slice.pixels().data()), slice.pixels().size());
+  const size_t frame_bytes = Tokens(medium) * kTokenFrameBytes;
+  CHECK_LE(plan.patches(), largest_.patches());
   CHECK(pixels.size() == frame_bytes || pixels.size() == kernels::kPatchFrames * frame_bytes);
   CHECK(medium.mean_size() == kernels::kColors && medium.deviation_size() == kernels::kColors);
-  TowerPass pass = Lay(out.rows, out);
-  pass.image.frames = pixels.size() / frame_bytes;
-  pass.image.height = medium.rows() * kTokenSide;
-  pass.image.width = medium.columns() * kTokenSide;
-  std::ranges::copy(medium.mean(), pass.image.mean);
-  std::ranges::copy(medium.deviation(), pass.image.deviation);
+  current_ = {plan, {.pixels = pixels_}, Embeddings(slice.first_row(), plan.padded_tokens())};
+  kernels::MakePatches& image = current_.image;
+  image.frames = pixels.size() / frame_bytes;
+  image.height = medium.rows() * kTokenSide;
+  image.width = medium.columns() * kTokenSide;
+  std::ranges::copy(medium.mean(), image.mean);
+  std::ranges::copy(medium.deviation(), image.deviation);
 
-  const int each = PatchesEach(out.rows);
-  std::vector<kernels::Segment> segments;
-  std::vector<kernels::RopePosition> places;
-  for (const PatchSlab& slab : pass.slabs) {
-    const int32_t first = group_.rank * each + places.size();
-    segments.push_back({.rows = slab.batch.rows, .position = first});
-    for (int row = 0; row < slab.batch.rows; ++row) places.push_back(PlaceOf(first + row, medium.columns()));
-  }
+  std::vector<kernels::RopePosition> places(Patches(plan, 0, plan.pages()));
+  for (int i = 0; i < places.size(); ++i) places[i] = PlaceOf(FirstPatch(plan) + i, medium.columns());
   staging.Upload(pixels_, pixels);
-  staging.Upload(segments_, segments);
   staging.Upload(places_, places);
-  if (!staging.status().ok()) return;
-
   // Attention scales its scores for the padded head. Rotation lengthens queries and keys to make up for that.
   const float magnitude = std::pow(1.0 * cache_.layout.head_size / head_size_, 0.25);
   device_.Run(
       kernels::MakeRotation{places_, frequencies_, axes_, magnitude, rotation_.Rows(0, places.size())});
-  tower_.Forward(pass);
-  group_.AllGather(out.data, each / kMergedPatches * out.stride);
+}
+
+int MediaEncoder::FirstPatch(const TowerPlan& plan) const {
+  return group_.rank * plan.pages() * kPagePatches;
+}
+
+int MediaEncoder::Patches(const TowerPlan& plan, int first_page, int pages) const {
+  return std::clamp(plan.patches() - FirstPatch(plan) - first_page * kPagePatches, 0, pages * kPagePatches);
+}
+
+// Runs the next units, which are all of one stage.
+void MediaEncoder::RunSlab(const Progress& medium, int pages) const {
+  const TowerPlan& plan = medium.plan;
+  const int page = medium.next_unit % plan.pages(), first = page * kPagePatches,
+            rows = Patches(plan, page, pages);
+  if (rows == 0) return;
+  tower_.Run(
+      plan.StageOf(medium.next_unit), {device_, medium.image, plan.patches(), cache_},
+      {.batch = {.phase = kernels::Phase::kPrefill,
+                 .rows = rows,
+                 .sequences = 1,
+                 .longest = rows,
+                 .segments = segment_,
+                 .segment_of_row = segment_of_row_},
+       .places = places_ + first,
+       .rotation = rotation_.Rows(first, rows),
+       .residual = residual_.Rows(first, rows),
+       .normed = normed_.Rows(first, rows),
+       .embeddings = medium.out.Rows((FirstPatch(plan) + first) / kMergedPatches, rows / kMergedPatches),
+       .first = first_,
+       .second = second_});
+}
+
+void MediaEncoder::Exchange(TowerPlan::Kind finished) const {
+  const int64_t pages = current_.plan.pages();
+  if (finished == TowerPlan::Kind::kRemember)
+    group_.AllGather(cache_.pool, pages * cache_.layout.PageBytes());
+  if (finished == TowerPlan::Kind::kMerge)
+    group_.AllGather(current_.out.data, pages * TowerPlan::kTokensInPage * current_.out.stride);
 }
 
 }  // namespace mekong::worker

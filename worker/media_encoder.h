@@ -1,10 +1,8 @@
-// Runs the vision tower on media, and caches their embeddings. Every rank is asked for the same media in the
-// same order, so all agree on what is cached.
+// Runs the vision tower on one medium at a time, in slices, and keeps the embeddings where it is told to. Its
+// memory is its own, so any other work may come between two slices.
 #pragma once
 
 #include <cstdint>
-#include <string>
-#include <vector>
 
 #include "proto/step.pb.h"
 #include "worker/vision_tower.h"
@@ -13,42 +11,38 @@ namespace mekong::worker {
 
 class MediaEncoder {
  public:
-  // Sets memory aside for a medium of `max_tokens`.
+  // Sets memory aside for the largest medium.
   MediaEncoder(kernels::Device& device, const Group& group, Arena& arena, const VisionTower& tower,
-               const wire::ModelShape& shape, int max_tokens);
+               const wire::ModelShape& shape, int max_model_len);
 
   // The ops of the largest medium, for Device::ReserveScratch.
   void Measure() const;
   void Prepare(Staging& staging) const;
 
-  // A row for each token, on every rank. They last until the next call.
-  Activations Embeddings(const wire::Medium& medium, Staging& staging);
-  // Leaves it as a rank that has just started has it, so that both evict alike.
-  void Forget() {
-    cached_.clear();
-    next_row_ = 0;
-  }
+  void Encode(const wire::Encoding& slice, Staging& staging);
+  Activations Embeddings(int first_row, int rows) const;
 
  private:
-  // Rows of `ring_`.
-  struct Entry {
-    std::string key;
-    int first_row;
-    int rows;
+  struct Progress {
+    parallel::TowerPlan plan;
+    kernels::MakePatches image;
+    Activations out;
+    int next_unit = 0;
   };
 
-  // Ranks take whole pages of patches, so the last ranks may get fewer or none.
-  int PatchesEach(int tokens) const;
-  int PaddedTokens(int tokens) const { return group_.ranks * PatchesEach(tokens) / kernels::kMergedPatches; }
-
-  const Entry& Insert(const std::string& key, int rows);
-  TowerPass Lay(int tokens, Activations out) const;
-  void Encode(const wire::Medium& medium, Activations out, Staging& staging) const;
+  void Begin(const wire::Encoding& slice, Staging& staging);
+  int FirstPatch(const parallel::TowerPlan& plan) const;
+  // This rank's patches in so many of its pages, which may be none.
+  int Patches(const parallel::TowerPlan& plan, int first_page, int pages) const;
+  void RunSlab(const Progress& medium, int pages) const;
+  void Exchange(parallel::TowerPlan::Kind finished) const;
 
   kernels::Device& device_;
   const Group& group_;
   const VisionTower& tower_;
-  int max_tokens_;
+  wire::ModelShape::Vision vision_;
+  parallel::TowerPlan largest_;
+  Progress current_;
   int head_size_;  // before padding
 
   uint8_t* pixels_;
@@ -61,15 +55,13 @@ class MediaEncoder {
   kernels::Matrix<float> rotation_;
   kernels::Matrix<float> residual_;
   Activations normed_;
-  kernels::Segment* segments_;  // one a slab
   // For one slab.
+  kernels::Segment* segment_;
   const int32_t* segment_of_row_;  // zeros
   kernels::Bf16* first_;
   kernels::Bf16* second_;
 
-  Activations ring_;
-  int next_row_ = 0;
-  std::vector<Entry> cached_;
+  Activations embeddings_;
 };
 
 }  // namespace mekong::worker

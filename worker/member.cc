@@ -216,7 +216,7 @@ class Member {
     wire::StepResult& result = **polled;
     work_.set_steps(work_.steps() + 1);
     work_.set_decode_seconds(work_.decode_seconds() + result.decode_seconds());
-    work_.set_prefill_seconds(work_.prefill_seconds() + result.prefill_seconds());
+    work_.set_prefill_seconds(work_.prefill_seconds() + result.encode_seconds() + result.prefill_seconds());
     link_->SetWorkDone(work_);
     if (assignment_.rank() == 0) {
       WorkerMessage message;

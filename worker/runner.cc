@@ -70,6 +70,8 @@ class RankRunner final : public Runner {
     flight.arranged = device_->Mark();
     ABSL_RETURN_IF_ERROR(executor_->Decode(step, io));
     flight.decoded = device_->Mark();
+    executor_->Encode(step, io);
+    if (!step.encodings().empty()) flight.encoded = device_->Mark();
     executor_->RunChunks(kernels::Phase::kDecode, step.replay(), io);
     executor_->RunChunks(kernels::Phase::kPrefill, step.prefill(), io);
     flight.finished = device_->Mark();
@@ -86,7 +88,9 @@ class RankRunner final : public Runner {
     wire::StepResult result;
     result.set_id(flight.id);
     result.set_decode_seconds(flight.decoded->SecondsSince(*flight.arranged));
-    result.set_prefill_seconds(flight.finished->SecondsSince(*flight.started) - result.decode_seconds());
+    if (flight.encoded) result.set_encode_seconds(flight.encoded->SecondsSince(*flight.decoded));
+    result.set_prefill_seconds(flight.finished->SecondsSince(*flight.started) - result.decode_seconds() -
+                               result.encode_seconds());
     if (group_.rank == 0) {
       for (const PendingOutput& output : flight.io->outputs) ReadOutput(output, *result.add_outputs());
     }
@@ -98,7 +102,7 @@ class RankRunner final : public Runner {
   struct Flight {
     uint64_t id;
     StepIo* io;
-    std::unique_ptr<kernels::Fence> started, arranged, decoded, finished;
+    std::unique_ptr<kernels::Fence> started, arranged, decoded, encoded, finished;
   };
 
   absl::Status AgreeOnPool(const parallel::Rendezvous& rendezvous) {

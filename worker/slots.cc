@@ -97,17 +97,6 @@ void Slots::Grant(const wire::PageGrant& grant, Staging& staging) {
                  std::span(pages).subspan(grant.first_index(), grant.pages_size()));
 }
 
-void Slots::TakePixels(const wire::Chunk& chunk) {
-  for (const auto& [index, pixels] : chunk.pixels())
-    sequences_.at(chunk.slot()).media.at(index).set_pixels(pixels);
-}
-
-void Slots::DropPixels(int slot, int position) {
-  for (wire::Medium& medium : sequences_.at(slot).media) {
-    if (End(medium) <= position) std::string().swap(*medium.mutable_pixels());
-  }
-}
-
 std::vector<uint16_t> Slots::CountTokens(const Sequence& sequence) const {
   std::vector<uint16_t> counts(tables_.counts.columns);
   for (int position = 0; position < sequence.tokens.size(); ++position) {

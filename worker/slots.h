@@ -43,9 +43,6 @@ class Slots {
 
   void Admit(const wire::Admission& admission, Staging& staging);
   void Grant(const wire::PageGrant& grant, Staging& staging);
-  void TakePixels(const wire::Chunk& chunk);
-  // Frees the pixels of the media that end by `position`.
-  void DropPixels(int slot, int position);
 
  private:
   std::vector<uint16_t> CountTokens(const Sequence& sequence) const;

@@ -50,14 +50,9 @@ VisionBlock::VisionBlock(WeightLoader& loader, int block)
 
 int VisionBlock::widest() const { return std::max(query_.outputs() + key_value_.outputs(), up_.outputs()); }
 
-void VisionBlock::Forward(const TowerPass& pass, const LayerNorm& next) const {
-  for (const PatchSlab& slab : pass.slabs) Remember(pass, slab);
-  pass.group.AllGather(pass.cache.pool, pass.pages_each * pass.cache.layout.PageBytes());
-  for (const PatchSlab& slab : pass.slabs) {
-    ffn_norm_.After(pass.device, out_, Attend(pass, slab), slab);
-    next.After(pass.device, down_, up_(pass.device, slab.normed, slab.First(up_.outputs()), Gelu::kTanh),
-               slab);
-  }
+void VisionBlock::Forward(const TowerPass& pass, const PatchSlab& slab, const LayerNorm& next) const {
+  ffn_norm_.After(pass.device, out_, Attend(pass, slab), slab);
+  next.After(pass.device, down_, up_(pass.device, slab.normed, slab.First(up_.outputs()), Gelu::kTanh), slab);
 }
 
 void VisionBlock::Remember(const TowerPass& pass, const PatchSlab& slab) const {
@@ -87,12 +82,20 @@ VisionTower::VisionTower(WeightLoader& loader, const wire::ModelShape::Vision& v
 
 int VisionTower::widest() const { return std::max(kernels::kPatchValues, blocks_.front().widest()); }
 
-void VisionTower::Forward(const TowerPass& pass) const {
-  for (const PatchSlab& slab : pass.slabs) EmbedPatches(pass, slab);
-  for (size_t i = 0; i < blocks_.size(); ++i) {
-    blocks_[i].Forward(pass, i + 1 < blocks_.size() ? blocks_[i + 1].input_norm() : merger_norm_);
+void VisionTower::Run(parallel::TowerPlan::Stage stage, const TowerPass& pass, const PatchSlab& slab) const {
+  using enum parallel::TowerPlan::Kind;
+  const size_t next = stage.block + 1;
+  switch (stage.kind) {
+    case kEmbed:
+      return EmbedPatches(pass, slab);
+    case kRemember:
+      return blocks_[stage.block].Remember(pass, slab);
+    case kAttend:
+      return blocks_[stage.block].Forward(pass, slab,
+                                          next < blocks_.size() ? blocks_[next].input_norm() : merger_norm_);
+    case kMerge:
+      return Merge(pass.device, slab);
   }
-  for (const PatchSlab& slab : pass.slabs) Merge(pass.device, slab);
 }
 
 void VisionTower::EmbedPatches(const TowerPass& pass, const PatchSlab& slab) const {

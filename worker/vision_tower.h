@@ -4,13 +4,14 @@
 
 #include <vector>
 
+#include "parallel/tower_plan.h"
 #include "proto/model.pb.h"
 #include "worker/residual_stream.h"
 #include "worker/weight_loader.h"
 
 namespace mekong::worker {
 
-// Consecutive patches that go through a block together.
+// Consecutive patches that go through a stage together.
 struct PatchSlab {
   kernels::Batch batch;  // one segment, whose position counts the medium's patches
   const kernels::RopePosition* places;
@@ -26,15 +27,12 @@ struct PatchSlab {
   Activations Second(int columns) const { return {second, batch.rows, columns, columns}; }
 };
 
-// This rank's part of one medium.
+// What all the slabs of a medium share.
 struct TowerPass {
   kernels::Device& device;
-  const Group& group;
   kernels::MakePatches image;  // with the fields that no slab changes
   int patches;                 // on all ranks
   kernels::Cache cache;        // the keys and values of one block, in consecutive pages
-  int pages_each;              // for each rank
-  std::vector<PatchSlab> slabs;
 };
 
 class BiasedLinear {
@@ -72,12 +70,13 @@ class VisionBlock {
   VisionBlock(WeightLoader& loader, int block);
 
   int widest() const;
-  // The slabs arrive normed by input_norm(), and leave normed by `next`.
+  // A slab arrives normed by input_norm(). Once the cache has all slabs' keys and values, Forward leaves it
+  // normed by `next`.
   const LayerNorm& input_norm() const { return attention_norm_; }
-  void Forward(const TowerPass& pass, const LayerNorm& next) const;
+  void Remember(const TowerPass& pass, const PatchSlab& slab) const;
+  void Forward(const TowerPass& pass, const PatchSlab& slab, const LayerNorm& next) const;
 
  private:
-  void Remember(const TowerPass& pass, const PatchSlab& slab) const;
   Activations Attend(const TowerPass& pass, const PatchSlab& slab) const;
 
   LayerNorm attention_norm_;
@@ -92,7 +91,7 @@ class VisionTower {
 
   // The most columns that it needs of a slab's First and Second.
   int widest() const;
-  void Forward(const TowerPass& pass) const;
+  void Run(parallel::TowerPlan::Stage stage, const TowerPass& pass, const PatchSlab& slab) const;
 
  private:
   void EmbedPatches(const TowerPass& pass, const PatchSlab& slab) const;

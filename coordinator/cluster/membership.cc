@@ -1,7 +1,6 @@
 #include "coordinator/cluster/membership.h"
 
 #include <algorithm>
-#include <cmath>
 #include <utility>
 
 #include "absl/log/log.h"
@@ -39,16 +38,6 @@ std::string_view DeviceWord(wire::DeviceType device) { return device == wire::CU
 // What a collective reports when the fault lies with a peer or the network.
 bool BlamesPeer(const absl::Status& status) {
   return absl::IsAborted(status) || absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status);
-}
-
-// The vision tower's time grows with the square of a medium's size. The unit is an image of two megapixels.
-double MediaLoad(const wire::Step& step) {
-  constexpr double kUnitBytes = 6 << 20;
-  double load = 0;
-  for (const wire::Chunk& chunk : step.prefill()) {
-    for (const auto& [index, pixels] : chunk.pixels()) load += std::pow(pixels.size() / kUnitBytes, 2);
-  }
-  return load;
 }
 
 }  // namespace
@@ -139,11 +128,7 @@ void Membership::Tick() {
 void Membership::Send(int epoch, wire::Step step) {
   absl::MutexLock lock(mutex_);
   if (stopped_ || state_ != State::kServing || epoch != epoch_) return;
-  if (steps_in_flight_++ == 0) {
-    progress_ = now_;
-    media_load_ = 0;
-  }
-  media_load_ = std::max(media_load_, MediaLoad(step));
+  if (steps_in_flight_++ == 0) progress_ = now_;
   CoordinatorMessage message;
   *message.mutable_step() = std::move(step);
   Broadcast(std::move(message));
@@ -393,7 +378,7 @@ void Membership::OnFailure(Worker& worker, const wire::Failure& failure) {
 }
 
 absl::Duration Membership::StepTimeout() const {
-  const absl::Duration usual = Device() == wire::CUDA ? kGpuStepTimeout : kCpuStepTimeout * (1 + media_load_);
+  const absl::Duration usual = Device() == wire::CUDA ? kGpuStepTimeout : kCpuStepTimeout;
   return options_.step_timeout.value_or(std::max(usual, kStepTimeoutOverLongestStep * longest_step_));
 }
 

@@ -140,7 +140,6 @@ class Membership final : public WorkerGroup {
   int epoch_ = 0;
   int failed_epochs_ = 0;  // in a row
   int steps_in_flight_ = 0;
-  double media_load_ = 0;  // the most of any step since the workers were last idle
 
   absl::Duration now_;       // the sum of the ticks
   absl::Duration progress_;  // when the epoch or the oldest step in flight began

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "absl/time/time.h"
+#include "proto/model.pb.h"
 #include "proto/step.pb.h"
 
 namespace mekong::coordinator {
@@ -22,6 +23,8 @@ wire::Limits DefaultLimits(const LimitOptions& options);
 struct EngineOptions {
   wire::Limits limits;
   int pages_per_state = 0;  // from the shard plan
+  int ranks = 1;
+  wire::ModelShape::Vision vision;
   bool prefix_cache = true;
   // Drafts in every step, at most limits.max_drafts. Unset, they follow acceptance and load.
   std::optional<int> speculate;

@@ -8,7 +8,8 @@
 
 namespace mekong::coordinator {
 
-// Work is counted in prompt tokens at the start of a sequence.
+// The work of chunks is counted in prompt tokens at the start of a sequence. The vision tower has a budget of
+// its own, counted as TowerPlan does.
 class PrefillBudget {
  public:
   explicit PrefillBudget(absl::Duration max_stall)

@@ -10,7 +10,7 @@
 namespace mekong::coordinator {
 
 struct PromptMedium {
-  wire::Medium layout;  // all but the pixels. Keys are of one length
+  wire::Medium layout;  // keys are of one length
   std::string pixels;
 
   int Begin() const { return layout.position(); }

@@ -44,7 +44,9 @@ absl::Status CheckFits(const EngineRequest& request, const EngineOptions& option
 Scheduler::Scheduler(EngineOptions options)
     : options_(std::move(options)),
       roster_(options_),
+      embeddings_(options_),
       prefill_budget_(options_.max_stall),
+      tower_budget_(options_.max_stall),
       draft_vocabulary_(options_.limits.token_count()),
       outputs_by_slot_(options_.limits.slots()) {}
 
@@ -149,6 +151,7 @@ void Scheduler::OnGroupLost(absl::Time now) {
   }
   in_flight_.clear();
   roster_.Reset({});
+  embeddings_.Clear();
   for (const auto& [id, request] : requests_) request->uncached_tokens = request->PromptLength();
   for (const uint64_t id : convicted) {
     LOG(WARNING) << "Failing request " << id << ": workers died each time that it ran, also alone";
@@ -178,9 +181,10 @@ std::optional<wire::Step> Scheduler::NextStep() {
   if (!device_pages_ || in_flight_.size() == kMaxStepsInFlight) return std::nullopt;
   roster_.Isolate(NextSuspect());
   std::optional<wire::Step> step(std::in_place);
-  StepBuilder builder(options_, roster_, *step);
+  StepBuilder builder(options_, roster_, embeddings_, *step);
   if (builder.Decoders() > 0) builder.AddDecode(ChooseDrafts(builder.Decoders()));
-  builder.AddPrompts(prefill_budget_.work(), /*shortest_first=*/stats_.steps % 2 == 1);
+  builder.AddPrompts({prefill_budget_.work(), tower_budget_.work()},
+                     /*shortest_first=*/stats_.steps % 2 == 1);
   StepRecord record = builder.Finish();
   if (record.tasks.empty()) return std::nullopt;
 
@@ -206,7 +210,8 @@ void Scheduler::OnStepResult(const wire::StepResult& result) {
     Complete(task, output);
   }
   if (step.batch > 0) draft_depth_.Observe(tally);
-  prefill_budget_.Observe(step.prefill_work, result.prefill_seconds());
+  prefill_budget_.Observe(step.work.chunks, result.prefill_seconds());
+  tower_budget_.Observe(step.work.tower, result.encode_seconds());
   in_flight_.pop_front();
 }
 
@@ -217,6 +222,7 @@ void Scheduler::Complete(const Task& task, const wire::SlotOutput* output) {
   if (--sequence.steps_ahead == 0) sequence.ignore_steps_ahead = false;
   sequence.min_tokens_ahead -= task.max_tokens > 0;
   sequence.max_tokens_ahead -= task.max_tokens;
+  if (task.only_encodes) return;
   CHECK(output != nullptr) << "no output for slot " << task.slot;
   if (ignored) return;
   if (!output->error().empty()) return End(request, absl::InternalError(output->error()), /*forget=*/true);

@@ -13,6 +13,7 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "coordinator/engine/draft_policy.h"
+#include "coordinator/engine/embedding_cache.h"
 #include "coordinator/engine/options.h"
 #include "coordinator/engine/prefill_budget.h"
 #include "coordinator/engine/request.h"
@@ -75,7 +76,9 @@ class Scheduler {
 
   const EngineOptions options_;
   Roster roster_;
+  EmbeddingCache embeddings_;
   PrefillBudget prefill_budget_;
+  PrefillBudget tower_budget_;
   DraftDepth draft_depth_;
   DraftVocabulary draft_vocabulary_;
 

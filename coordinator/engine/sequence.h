@@ -41,7 +41,9 @@ struct Residence {
   // Chunks have been planned for [0, position) of the `admitted` tokens. Once for all, it decodes.
   int position = 0;
   int admitted = 0;
-  int pixels_sent = 0;  // for the media that end by this position
+  // It holds the vision tower until it has read all that the tower has begun for it, which ends here.
+  int encoded_end = 0;
+  bool awaits_tower = false;
 };
 
 struct Sequence : Residence {
@@ -62,6 +64,7 @@ struct Sequence : Residence {
 
   int Length() const { return request->prompt.size() + reply.size(); }
   int RowsLeft() const { return admitted - position; }
+  bool HoldsTower() const { return position < encoded_end; }
 };
 
 // The order of service.

@@ -21,6 +21,8 @@ constexpr int kForkLookahead = 4;   // waiting prompts that a chunk is compared 
 constexpr int kOvertakingRatio = 4;
 // A step with this much takes no further pixels, since heartbeats wait while it is sent.
 constexpr size_t kEnoughPixelBytes = 16 << 20;
+// With no stream to hold up, the tower still stops after about a second, for newcomers and cancellations.
+constexpr int kTowerBudgetsWhenIdle = 10;
 
 bool IsGone(const Sequence* sequence) { return sequence->phase != Phase::kRunning; }
 
@@ -49,21 +51,18 @@ int SharedPages(const OpenRequest& leader, const OpenRequest& follower) {
   return pages;
 }
 
-// Those that the positions up to `end` need, and that the workers lack.
-std::span<const PromptMedium> UnsentMedia(const Sequence& sequence, int end) {
-  if (end == sequence.position) return {};
-  return MediaWithin(sequence.request->media, std::max(sequence.position, sequence.pixels_sent), end);
-}
-
 }  // namespace
 
-StepBuilder::StepBuilder(const EngineOptions& options, Roster& roster, wire::Step& step)
+StepBuilder::StepBuilder(const EngineOptions& options, Roster& roster, EmbeddingCache& embeddings,
+                         wire::Step& step)
     : options_(options),
       roster_(roster),
+      embeddings_(embeddings),
       step_(step),
       prefill_rows_left_(options.limits.max_prefill_rows()),
       replay_rows_left_(options.limits.max_decode_rows()),
       snapshots_left_(kMaxSnapshotsPerStep) {
+  embeddings.NewStep();
   decoders_.reserve(roster.running().size());
   for (Sequence* sequence : roster.running()) {
     if (roster.IsSidelined(*sequence)) continue;
@@ -85,8 +84,9 @@ void StepBuilder::AddDecode(int drafts) {
   std::erase_if(readers_, IsGone);
 }
 
-void StepBuilder::AddPrompts(double max_work, bool shortest_first) {
-  max_work_ = decoders_.empty() ? std::numeric_limits<double>::infinity() : max_work;
+void StepBuilder::AddPrompts(PromptWork budget, bool shortest_first) {
+  budget_ = budget;
+  max_work_ = decoders_.empty() ? std::numeric_limits<double>::infinity() : budget.chunks;
   AdmitWaiting();
   std::ranges::sort(readers_, ByRank());
   if (shortest_first) {
@@ -135,7 +135,7 @@ bool StepBuilder::MayJoinPrompts(const Sequence& sequence) const {
   for (const Sequence* reader : readers_) {
     if (reader->request->priority > request.priority) continue;
     rows_ahead += reader->RowsLeft();
-    shortest = std::min(shortest, reader->RowsLeft());
+    if (!reader->awaits_tower) shortest = std::min(shortest, reader->RowsLeft());
   }
   const int rows = request.uncached_tokens + sequence.reply.size();
   return rows_ahead < std::min<double>(std::max<double>(max_work_, 1), options_.limits.max_prefill_rows()) ||
@@ -187,50 +187,83 @@ void StepBuilder::AddAdmission(const Sequence& sequence, bool with_prompt_logpro
 }
 
 int StepBuilder::RowsToRun(const Sequence& sequence, bool replay) const {
-  const double affordable =
-      (max_work_ - record_.prefill_work) / PrefillBudget::RowWork(sequence.position, replay);
-  const double least = record_.prefill_work == 0 ? kPageTokens : 0;
+  const double affordable = (max_work_ - Spent()) / PrefillBudget::RowWork(sequence.position, replay);
+  const double least = Spent() == 0 ? kPageTokens : 0;
   const int room =
       std::min<double>(std::max(affordable, least), replay ? replay_rows_left_ : prefill_rows_left_);
   if (replay) return std::min(sequence.RowsLeft(), room);
   const int rest = sequence.request->PromptLength() - sequence.position;
-  return RowsWhosePixelsFit(sequence, rest <= room ? rest : room / kPageTokens * kPageTokens);
+  return rest <= room ? rest : room / kPageTokens * kPageTokens;
 }
 
-// A step's first page of prompt always runs, so that no medium is too large.
-int StepBuilder::RowsWhosePixelsFit(const Sequence& sequence, int rows) const {
-  size_t bytes = pixel_bytes_;
-  for (const PromptMedium& medium : UnsentMedia(sequence, sequence.position + rows)) {
-    if (bytes >= kEnoughPixelBytes) {
-      const int before = std::max(medium.Begin() - sequence.position, 0) / kPageTokens * kPageTokens;
-      return std::min(rows, std::max(before, pixel_bytes_ == 0 ? kPageTokens : 0));
-    }
-    bytes += medium.pixels.size();
+// Runs the tower for the next `rows`, page by page. Returns how many can then be read in this step.
+int StepBuilder::EncodeForRows(Sequence& sequence, int rows) {
+  const double row_work = PrefillBudget::RowWork(sequence.position, /*replay=*/false);
+  for (int ready = 0; ready < rows; ready += kPageTokens) {
+    const int next = std::min(ready + kPageTokens, rows);
+    const auto media =
+        MediaWithin(sequence.request->media, sequence.position + ready, sequence.position + next);
+    if (!Encode(sequence, media, ready * row_work)) return ready;
+    // The tower may have taken what this page would need. It has left enough for those before.
+    if (next > RowsToRun(sequence, /*replay=*/false)) return ready;
+    for (const PromptMedium& medium : media) embeddings_.Read(medium);
   }
   return rows;
 }
 
-void StepBuilder::AddPixels(wire::Chunk& chunk, Sequence& sequence) {
-  for (const PromptMedium& medium : UnsentMedia(sequence, chunk.end())) {
-    (*chunk.mutable_pixels())[&medium - sequence.request->media.data()] = medium.pixels;
-    pixel_bytes_ += medium.pixels.size();
-    record_.prefill_work += medium.Tokens();  // the tower's
-    sequence.pixels_sent = medium.End();
+// Adds slices until the workers hold all of `media`, and returns whether they do. One may evict another.
+bool StepBuilder::Encode(Sequence& sequence, std::span<const PromptMedium> media, double promised_work) {
+  while (true) {
+    const auto missing =
+        std::ranges::find_if(media, [&](const auto& medium) { return !embeddings_.Has(medium); });
+    sequence.awaits_tower = missing != media.end() && !MayUseTower(sequence);
+    if (missing == media.end()) return true;
+    const double room = std::min((max_work_ - Spent() - promised_work) * budget_.tower / budget_.chunks,
+                                 kTowerBudgetsWhenIdle * budget_.tower - record_.work.tower);
+    if (sequence.awaits_tower || room <= 0 || pixel_bytes_ >= kEnoughPixelBytes) return false;
+    const double work = embeddings_.Encode(*missing, room, step_);
+    if (work == 0) return false;
+    record_.work.tower += work;
+    pixel_bytes_ += step_.encodings().rbegin()->pixels().size();
+    sequence.encoded_end = std::max(sequence.encoded_end, missing->End());
+    if (!embeddings_.Has(*missing)) return false;
   }
 }
 
+// The tower serves one sequence at a time, or they could undo each other's work for ever. It yields only to a
+// more urgent priority, and then goes to the first in order of those that wait.
+bool StepBuilder::MayUseTower(const Sequence& sequence) const {
+  return std::ranges::none_of(readers_, [&](const Sequence* other) {
+    const bool ahead = ByRank()(other, &sequence);
+    if (sequence.HoldsTower()) return ahead && other->HoldsTower();
+    if (other->HoldsTower()) return other->request->priority <= sequence.request->priority;
+    return ahead && other->awaits_tower;
+  });
+}
+
 void StepBuilder::AddChunk(Sequence& sequence) {
+  const std::vector<PromptMedium>& media = sequence.request->media;
   const bool replay = sequence.position >= sequence.request->PromptLength();
-  const int rows = RowsToRun(sequence, replay);
-  if (rows == 0) return;
+  const int slices = step_.encodings_size();
+  int rows = RowsToRun(sequence, replay);
+  if (!replay && !media.empty()) rows = EncodeForRows(sequence, rows);
+  if (rows == 0) {
+    if (step_.encodings_size() == slices) return;
+    return AddTask({.sequence = &sequence,
+                    .slot = sequence.slot,
+                    .begin = sequence.position,
+                    .end = sequence.position + 1,
+                    .only_encodes = true});
+  }
   (replay ? replay_rows_left_ : prefill_rows_left_) -= rows;
-  record_.prefill_work += rows * PrefillBudget::RowWork(sequence.position, replay);
+  record_.work.chunks += rows * PrefillBudget::RowWork(sequence.position, replay);
 
   wire::Chunk& chunk = replay ? *step_.add_replay() : *step_.add_prefill();
   chunk.set_slot(sequence.slot);
   chunk.set_begin(sequence.position);
   chunk.set_end(sequence.position + rows);
-  AddPixels(chunk, sequence);
+  for (const PromptMedium& medium : MediaWithin(media, chunk.begin(), chunk.end()))
+    (*chunk.mutable_embeddings())[&medium - media.data()] = embeddings_.Read(medium);
   sequence.position = chunk.end();
   const bool draws = sequence.RowsLeft() == 0;
   AddTask({&sequence, sequence.slot, chunk.begin(), chunk.end(), draws ? 1 : 0, /*decodes=*/false});

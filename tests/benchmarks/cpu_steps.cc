@@ -97,7 +97,14 @@ class Bench {
     const int length = side * side / (kTokenSide * kTokenSide);
     Work work = floors_.Pass(1, length, 0, 1);
     work.flops += TowerFlops(shape_, length);
-    Report(name, work, [&] { RunPrompt(1, length); }, [&] { Admit(1, length, side); });
+    wire::Step tower;
+    const wire::Medium& image =
+        (*tower.add_encodings() = EncodeNoise(shape_, absl::GetFlag(FLAGS_tp), side)).medium();
+    const auto run = [&] {
+      ranks_.Run(tower);
+      RunPrompt(1, length);
+    };
+    Report(name, work, run, [&] { Admit(1, length, &image); });
   }
 
   // With random weights no draft is right, so the tokens counted are those that are verified.
@@ -124,10 +131,10 @@ class Bench {
  private:
   static constexpr int kReplyTokens = 4 * kPageTokens;
 
-  void Admit(int sequences, int length, int image_side = 0) {
+  void Admit(int sequences, int length, const wire::Medium* image = nullptr) {
     wire::Step step =
         Admissions(sequences, length, kReplyTokens, ranks_.pages_per_state(), shape_.vocab_size());
-    if (image_side > 0) *step.mutable_admissions(0)->add_media() = NewImage(image_side);
+    if (image != nullptr) *step.mutable_admissions(0)->add_media() = *image;
     ranks_.Run(step);
     grants_ = step.grants();
   }
@@ -137,6 +144,7 @@ class Bench {
     for (int begin = 0; begin < length; begin += kPrefillRows) {
       wire::Step step;
       wire::Chunk& chunk = *step.add_prefill();
+      (*chunk.mutable_embeddings())[0] = 0;  // of the image, if there is one
       chunk.set_begin(begin);
       chunk.set_end(std::min(begin + kPrefillRows, length));
       for (int slot = 1; slot < sequences && chunk.end() == length; ++slot) chunk.add_forks(slot);

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <random>
-#include <string>
 
 #include "kernels/vision.h"
+#include "parallel/tower_plan.h"
 #include "proto/model.pb.h"
 #include "proto/step.pb.h"
 
@@ -12,18 +12,18 @@ namespace mekong::benchmarks {
 
 inline constexpr int kTokenSide = kernels::kMergeSide * kernels::kPatchSide;
 
-// A square of noise at the start of a prompt, under a key that no cache has seen.
-inline wire::Medium NewImage(int pixels_a_side) {
-  static int made = 0;
-  wire::Medium image;
+// All of the tower, for a square of noise at the start of a prompt.
+inline wire::Encoding EncodeNoise(const wire::ModelShape& shape, int ranks, int pixels_a_side) {
+  wire::Encoding encoding;
+  wire::Medium& image = *encoding.mutable_medium();
   image.set_rows(pixels_a_side / kTokenSide);
   image.set_columns(image.rows());
-  image.set_key(std::to_string(++made));
-  image.mutable_pixels()->resize(pixels_a_side * pixels_a_side * kernels::kColors);
-  std::ranges::generate(*image.mutable_pixels(), std::minstd_rand());
   image.mutable_mean()->resize(kernels::kColors, 0.5f);
   image.mutable_deviation()->resize(kernels::kColors, 0.5f);
-  return image;
+  encoding.mutable_pixels()->resize(pixels_a_side * pixels_a_side * kernels::kColors);
+  std::ranges::generate(*encoding.mutable_pixels(), std::minstd_rand());
+  encoding.set_end(parallel::TowerPlan(shape.vision(), ranks, image.rows() * image.columns()).units());
+  return encoding;
 }
 
 // Of the tower's products, with no padding counted.

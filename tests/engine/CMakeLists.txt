@@ -1,5 +1,5 @@
 mekong_test(engine
-  SOURCES cache_test.cc draft_policy_test.cc engine_test.cc fake_worker.cc property_test.cc scheduler_test.cc
+  SOURCES cache_test.cc draft_policy_test.cc engine_test.cc fake_worker.cc media_test.cc property_test.cc scheduler_test.cc
           simulation.cc
   DEPS mekong_engine)
 

@@ -232,22 +232,5 @@ TEST(Cache, ARequestThatTurnsNanFailsAloneAndLeavesNothing) {
   EXPECT_TRUE(neighbor->EqualsAlone());
 }
 
-TEST(Media, PixelsAreSpreadOverStepsAndSentOnlyWhereTheCacheEnds) {
-  constexpr int kMedia = 10, kBytes = 6 << 20;
-  EngineRequest request = Ask(Text(1, 64 * kMedia + 40), 3);
-  for (int i = 0; i < kMedia; ++i) AddMedium(request, 64 * i + 10, 40, 'a' + i, kBytes);
-  Simulation sim;
-  for (const int expected : {kMedia, 0}) {
-    const StreamPtr stream = sim.Submit(request);
-    int sent = 0;
-    while (sim.Step()) {
-      EXPECT_LT(sim.last_step.ByteSizeLong(), 4 * kBytes);
-      for (const wire::Chunk& chunk : sim.last_step.prefill()) sent += chunk.pixels_size();
-    }
-    EXPECT_EQ(sent, expected);
-    EXPECT_TRUE(stream->EqualsAlone());
-  }
-}
-
 }  // namespace
 }  // namespace mekong::coordinator

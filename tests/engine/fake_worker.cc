@@ -1,10 +1,12 @@
 #include "tests/engine/fake_worker.h"
 
 #include <algorithm>
+#include <numeric>
 #include <set>
 #include <utility>
 
 #include "absl/log/check.h"
+#include "parallel/tower_plan.h"
 
 namespace mekong::coordinator {
 namespace {
@@ -23,8 +25,8 @@ uint64_t Advance(uint64_t memory, int32_t token, bool in_prompt) {
 }
 
 // What the tower makes of a medium.
-int32_t Seen(const std::string& pixels) {
-  return kFakeVocabulary + std::hash<std::string>()(pixels) % (1 << 29);
+void See(const std::string& pixels, int tokens, int32_t* out) {
+  std::iota(out, out + tokens, kFakeVocabulary + std::hash<std::string>()(pixels) % (1 << 29));
 }
 
 int32_t Sample(uint64_t context, uint64_t seed, int choice) {
@@ -42,7 +44,7 @@ std::vector<int32_t> ReplyAlone(const EngineRequest& request, int choice, bool r
   };
   std::vector<int32_t> prompt = request.prompt;
   for (const PromptMedium& medium : request.media)
-    std::fill_n(&prompt[medium.Begin()], medium.Tokens(), Seen(medium.pixels));
+    See(medium.pixels, medium.Tokens(), &prompt[medium.Begin()]);
   for (const int32_t token : prompt) run(token, true);
   std::vector<int32_t> reply;
   while (reply.size() < request.max_tokens) {
@@ -58,7 +60,8 @@ FakeWorker::FakeWorker(EngineOptions options, const wire::PoolSize& pool, const 
       device_pages_(pool.device_pages()),
       behavior_(behavior),
       pages_(pool.device_pages() + pool.host_pages()),
-      slots_(options_.limits.slots()) {
+      slots_(options_.limits.slots()),
+      embeddings_(parallel::EmbeddingRows(options_.vision, options_.ranks, options_.limits.max_model_len())) {
   for (Page& page : pages_) page.fill(kNan);
 }
 
@@ -111,6 +114,9 @@ std::optional<wire::StepResult> FakeWorker::Run(const wire::Step& step) {
   wire::StepResult result;
   result.set_id(step.id());
   for (const int slot : step.decode()) Decode(slot, step.drafts(), result);
+  double tower_work = 0;
+  for (const wire::Encoding& slice : step.encodings()) tower_work += Encode(slice);
+  if (tower_work > 0) result.set_encode_seconds(behavior_.encode_seconds(tower_work));
   int rows = 0;
   for (const bool prefill : {false, true}) {
     for (const wire::Chunk& chunk : prefill ? step.prefill() : step.replay()) {
@@ -148,6 +154,33 @@ void FakeWorker::Decode(int index, int drafts, wire::StepResult& result) {
   }
 }
 
+double FakeWorker::Encode(const wire::Encoding& slice) {
+  dead_ |= behavior_.tower_kills;
+  CHECK_EQ(slice.has_medium(), slice.begin() == 0);
+  CHECK(slice.begin() == 0 || slice.begin() == encoding_.end());
+  if (slice.begin() == 0) encoding_ = slice;
+  encoding_.set_end(slice.end());
+  const int tokens = encoding_.medium().rows() * encoding_.medium().columns();
+  const parallel::TowerPlan plan(options_.vision, options_.ranks, tokens);
+  CHECK(slice.begin() < slice.end() && slice.end() <= plan.units());
+  CHECK_LE(encoding_.first_row() + plan.padded_tokens(), embeddings_.size());
+  int32_t* out = &embeddings_[encoding_.first_row()];
+  std::fill_n(out, plan.padded_tokens(), 0);
+  if (slice.end() == plan.units()) See(encoding_.pixels(), tokens, out);
+  double work = 0;
+  for (int unit = slice.begin(); unit < slice.end(); ++unit) work += plan.Work(unit);
+  return work;
+}
+
+void FakeWorker::ReadEmbeddings(const wire::Chunk& chunk, Slot& slot) const {
+  for (int i = 0; i < slot.admission.media_size(); ++i) {
+    const wire::Medium& medium = slot.admission.media(i);
+    const int end = std::min(chunk.end(), medium.position() + medium.rows() * medium.columns());
+    for (int position = std::max(chunk.begin(), medium.position()); position < end; ++position)
+      slot.tokens[position] = embeddings_.at(chunk.embeddings().at(i) + position - medium.position());
+  }
+}
+
 void FakeWorker::RunChunk(const wire::Chunk& chunk, bool prefill, wire::StepResult& result) {
   Slot& slot = slots_.at(chunk.slot());
   const wire::Admission& admission = slot.admission;
@@ -158,13 +191,7 @@ void FakeWorker::RunChunk(const wire::Chunk& chunk, bool prefill, wire::StepResu
   wire::SlotOutput& output = *result.add_outputs();
   output.set_slot(chunk.slot());
 
-  for (const auto& [index, pixels] : chunk.pixels()) {
-    const wire::Medium& medium = admission.media(index);
-    const int tokens = medium.rows() * medium.columns();
-    CHECK(medium.position() < chunk.end() && medium.position() + tokens > chunk.begin()) << "not needed";
-    CHECK_LT(slot.tokens[medium.position()], kFakeVocabulary) << "sent twice";
-    std::fill_n(&slot.tokens[medium.position()], tokens, Seen(pixels));
-  }
+  ReadEmbeddings(chunk, slot);
   for (int position = chunk.begin(); position < chunk.end(); ++position) {
     RunPosition(slot, position);
     if (admission.sampling().has_prompt_logprobs() && position + 1 < prompt_length) {

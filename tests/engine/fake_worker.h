@@ -26,9 +26,11 @@ struct FakeBehavior {
     return 0.01 + 0.001 * drafts;
   };
   std::function<double(int rows)> prefill_seconds = [](int rows) { return 0.01 + 0.0005 * rows; };
+  std::function<double(double work)> encode_seconds = [](double work) { return 0.001 + 1e-6 * work; };
   // By a request's seed and a position that is being run.
   std::function<bool(uint64_t, int)> turns_nan = [](uint64_t, int) { return false; };
   std::function<bool(uint64_t, int)> kills = [](uint64_t, int) { return false; };
+  bool tower_kills = false;
 };
 
 class FakeWorker {
@@ -51,6 +53,9 @@ class FakeWorker {
   void CheckLimits(const wire::Step& step) const;
   void Copy(const wire::PageCopy& copy);
   void Decode(int slot, int drafts, wire::StepResult& result);
+  // Returns its work.
+  double Encode(const wire::Encoding& slice);
+  void ReadEmbeddings(const wire::Chunk& chunk, Slot& slot) const;
   void RunChunk(const wire::Chunk& chunk, bool prefill, wire::StepResult& result);
   void RunPosition(Slot& slot, int position);
   void Draw(Slot& slot, wire::SlotOutput& output);
@@ -62,6 +67,8 @@ class FakeWorker {
   const FakeBehavior& behavior_;
   std::vector<Page> pages_;
   std::vector<Slot> slots_;
+  wire::Encoding encoding_;  // its first slice, with the end of its last
+  std::vector<int32_t> embeddings_;
   std::mt19937 random_;
   bool dead_ = false;
 };

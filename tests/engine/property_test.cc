@@ -1,6 +1,7 @@
 // Random servers under random loads. The simulation checks the scheduler's invariants at every step, the
 // fake worker the protocol, and each stream the sink's contract.
 #include <algorithm>
+#include <array>
 #include <random>
 #include <set>
 
@@ -11,6 +12,7 @@ namespace mekong::coordinator {
 namespace {
 
 constexpr int kLongestSequence = 760;
+constexpr int kLargestMedium = 150;
 constexpr uint64_t kNanSeed = 13;
 
 class Scenario {
@@ -18,8 +20,13 @@ class Scenario {
   explicit Scenario(int seed) : random_(seed), options_(RandomOptions()), sim_(options_, RandomPool()) {
     sim_.behavior.acceptance = Below(11) / 10.0;
     sim_.behavior.prefill_seconds = [this](int rows) { return rows * 0.0001 * (1 + Below(20)); };
+    sim_.behavior.encode_seconds = [this, pace = 1e-7 * (1 + Below(30))](double work) {
+      return work * pace * (1 + Below(3));
+    };
     sim_.behavior.turns_nan = [](uint64_t seed, int position) { return seed == kNanSeed && position >= 640; };
   }
+
+  int later_slices() const { return sim_.later_slices; }
 
   EngineStats Run() {
     const int arrival_odds = 2 + Below(8);
@@ -54,6 +61,8 @@ class Scenario {
     options.limits.set_max_model_len(kLongestSequence);
     options.limits.set_max_prefill_rows(64 * (1 + Below(8)));
     options.limits.set_max_decode_rows(options.limits.slots() + Below(100));
+    options.ranks = 1 + Below(3);
+    options.vision.set_max_tokens(kLargestMedium);
     options.prefix_cache = !OneIn(6);
     if (OneIn(2)) options.speculate = Below(6);
     return options;
@@ -69,10 +78,7 @@ class Scenario {
     Tokens prompt = Text(Below(2), 150) + Text(Below(2), 200) + Text(Below(3), 290);
     prompt.resize(std::clamp(OneIn(2) ? 1 + Below(640) : 64 * Below(11) + Below(3) - 1, 1, 640));
     EngineRequest request = Ask(prompt, OneIn(10) ? Below(2) : Below(120), Below(20));
-    for (const int position : {100, 256, 447}) {
-      if (position + 70 <= prompt.size() && OneIn(4))
-        AddMedium(request, position, OneIn(4) ? 1 : 70, 'a' + Below(2));
-    }
+    if (OneIn(2)) AddMedia(request);
     if (OneIn(4)) request.choices = 1 + Below(6);
     if (OneIn(4)) request.priority = Below(3) - 1;
     if (OneIn(8)) request.cache_salt = "other";
@@ -83,6 +89,17 @@ class Scenario {
       request.sampling.add_stop_token_ids(Below(kFakeVocabulary));
     for (int hints = Below(9); hints > 0; --hints) request.fork_hints.push_back(Below(prompt.size() + 1));
     streams_.push_back(sim_.Submit(request));
+  }
+
+  // Some lie side by side, so that one page needs several.
+  void AddMedia(EngineRequest& request) {
+    constexpr std::array kSizes = {1, 20, 70, kLargestMedium};
+    for (int position = OneIn(2) ? 100 : 256;;) {
+      const int tokens = kSizes[Below(kSizes.size())];
+      if (position + tokens > request.prompt.size()) return;
+      AddMedium(request, position, tokens, 'a' + Below(3));
+      position += tokens + (OneIn(2) ? 0 : 86);
+    }
   }
 
   void Disturb(const Stream& stream) {
@@ -120,9 +137,12 @@ TEST(Property, EveryStreamEqualsAloneWhateverElseHappens) {
   const int first =
       GTEST_FLAG_GET(shuffle) ? testing::UnitTest::GetInstance()->random_seed() * kScenarios : 0;
   EngineStats total;
+  int later_slices = 0;
   for (int seed = first; seed < first + kScenarios && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
-    const EngineStats stats = Scenario(seed).Run();
+    Scenario scenario(seed);
+    const EngineStats stats = scenario.Run();
+    later_slices += scenario.later_slices();
     total.preemptions += stats.preemptions;
     total.recoveries += stats.recoveries;
     total.cached_prompt_tokens += stats.cached_prompt_tokens;
@@ -130,7 +150,7 @@ TEST(Property, EveryStreamEqualsAloneWhateverElseHappens) {
     total.accepted_draft_tokens += stats.accepted_draft_tokens;
   }
   EXPECT_GT(std::min<int64_t>({total.preemptions, total.recoveries, total.cached_prompt_tokens,
-                               total.cached_host_pages, total.accepted_draft_tokens}),
+                               total.cached_host_pages, total.accepted_draft_tokens, later_slices}),
             kScenarios);
 }
 

@@ -32,12 +32,18 @@ void AddMedium(EngineRequest& request, int position, int tokens, char level, int
   medium.layout.set_position(position);
   medium.layout.set_rows(1);
   medium.layout.set_columns(tokens);
-  medium.layout.set_key(std::string{level, static_cast<char>(tokens)});
+  medium.layout.set_key(std::string{level, static_cast<char>(tokens), static_cast<char>(tokens >> 8)});
 }
 
 EngineOptions FakeOptions(int slots, int pages_per_state) {
-  return {.limits = DefaultLimits({.max_model_len = 32768, .token_count = kFakeVocabulary, .slots = slots}),
-          .pages_per_state = pages_per_state};
+  EngineOptions options = {
+      .limits = DefaultLimits({.max_model_len = 32768, .token_count = kFakeVocabulary, .slots = slots}),
+      .pages_per_state = pages_per_state};
+  options.vision.set_depth(4);
+  options.vision.set_width(768);
+  options.vision.set_ffn_width(3072);
+  options.vision.set_max_tokens(4096);
+  return options;
 }
 
 wire::PoolSize Pool(int device_pages, int host_pages) {
@@ -120,7 +126,10 @@ bool Simulation::Step() {
   }
   last_result = *std::move(result);
   for (const wire::Chunk& chunk : last_step.prefill()) prefilled_rows += chunk.end() - chunk.begin();
-  now += absl::Seconds(last_result.decode_seconds() + last_result.prefill_seconds());
+  for (const wire::Encoding& slice : last_step.encodings())
+    ++(slice.begin() == 0 ? begun_media : later_slices);
+  now += absl::Seconds(last_result.decode_seconds() + last_result.encode_seconds() +
+                       last_result.prefill_seconds());
   scheduler.OnStepResult(last_result);
   return true;
 }

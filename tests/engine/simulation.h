@@ -71,6 +71,8 @@ class Simulation {
   wire::Step last_step;
   wire::StepResult last_result;
   int64_t prefilled_rows = 0;
+  int begun_media = 0;
+  int later_slices = 0;
   int deaths = 0;
 
  private:

@@ -82,16 +82,13 @@ class Bench {
   }
 
   void Tower(int side) {
-    const wire::Medium image = NewImage(side);
-    const int tokens = image.rows() * image.columns();
+    const wire::Encoding image = EncodeNoise(shape_, group_.ranks, side);
+    const int tokens = image.medium().rows() * image.medium().columns();
     worker::MediaEncoder encoder(device_, group_, arena_, model_.vision().value(), shape_, tokens);
     QCHECK_OK(arena_.status());
     QCHECK_OK(device_.ReserveScratch([&] { encoder.Measure(); }));
     encoder.Prepare(io_.staging);
-    const double seconds = Seconds([&] {
-      encoder.Forget();
-      encoder.Embeddings(image, io_.staging);
-    });
+    const double seconds = Seconds([&] { encoder.Encode(image, io_.staging); });
     Print(absl::StrFormat(R"("phase": "vision tower", "streams": 1, "context": 0, "tokens": %d)", tokens),
           R"("op": "Step")", 1, seconds,
           TowerFlops(shape_, tokens) / group_.ranks / (absl::GetFlag(FLAGS_teraflops) * 1e12));

@@ -1,6 +1,8 @@
 """Media through the cache, speculation, recovery and each kind of client."""
 
 import subprocess
+import time
+from dataclasses import replace
 
 import httpx
 import openai
@@ -21,7 +23,7 @@ from tests.media.samples import (
     video,
 )
 from tests.support.checkpoints import VISION, checkpoint, config
-from tests.support.cluster import Stream, bits, local_workers, wait_for
+from tests.support.cluster import Stream, bits, local_workers, metrics, wait_for
 from tests.support.server import MEKONG
 
 PHOTO = picture(480, 352)  # 165 tokens, so across two pages' ends
@@ -78,14 +80,35 @@ def test_same_bits_in_a_batch_with_drafts_and_across_a_workers_death(plain):
 
 
 def test_a_new_rank_and_an_old_one_agree_on_which_embeddings_are_cached():
-    # They fill the 1,024 rows of the cache exactly, unless it starts further on.
     requests = [ask(image(saved(picture(width, 512, seed)))) for seed, width in enumerate([768, 768, 512])]
     with serve("--tp", 2, "--max-model-len", 512, "--no-prefix-cache") as server:
-        server.generate(**ask(image(FILE)))
+        before = bits(server.generate(**ask(image(FILE))))
         local_workers(server)[1].kill()
+        assert bits(server.generate(**ask(image(FILE)), timeout=30)) == before
         replies = [bits(server.generate(**request, timeout=30)) for request in requests * 2]
         assert replies[:3] == replies[3:]
         assert server.log().count("the group has formed again") == 1
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_a_stream_goes_on_while_an_image_is_encoded(ranks):
+    """Once the budget has grown, the image's own tokens take a step or two. All other steps are the tower's."""
+    folder = checkpoint(replace(VISION, vision=(48, 192, 3, 256), positions=65536))
+    flags = "--tp", ranks, "--speculate", 0, "--max-prefill-tokens", 2048
+    request = ask(image(saved(picture(1024, 1024))), "Well?", max_tokens=1)
+    with serve(*flags, folder=folder) as server:
+        expected = bits(server.generate(**request))
+    with serve(*flags, folder=folder) as server:
+        server.generate(tokens=[1] * 1024, max_tokens=1)
+        other = Stream(server, **ask("Go on.", max_tokens=60000))
+        wait_for(other.tokens)
+        reader, counts = Stream(server, **request), []
+        while reader.is_open():
+            if (now := metrics(server))["mekong_running_sequences"] == 2:
+                counts.append(now["mekong_generated_tokens_total"])
+            time.sleep(0.02)
+        assert bits(reader.reply()) == expected
+        assert counts[-1] - counts[0] >= 8
 
 
 def test_several_choices_share_one_reading(server):

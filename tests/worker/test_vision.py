@@ -5,6 +5,7 @@ import contextlib
 import functools
 import itertools
 import json
+import math
 import subprocess
 from dataclasses import dataclass, replace
 
@@ -54,14 +55,14 @@ class Prompt:
     """Each part is a Noise, or a count of random tokens."""
 
     def __init__(self, spec, *parts):
-        self.tokens, self.media, self.parts, ids = [], [], parts, config(spec)
+        self.tokens, self.media, ids = [], [], config(spec)
+        self.noises = [part for part in parts if isinstance(part, Noise)]
         for part in parts:
             if isinstance(part, int):
                 self.tokens += random_prompts(spec.tokens, [part])[0]
                 continue
             pad = ids["image_token_id" if part.frames == 1 else "video_token_id"]
             medium = {"position": len(self.tokens) + 1, "rows": part.rows, "columns": part.columns, "placeholder": pad}
-            medium |= {"key": encode(repr(part).encode()), "pixels": encode(part.pixels.numpy().tobytes())}
             self.media.append(medium | {"mean": MEAN.tolist(), "deviation": DEVIATION.tolist()})
             self.tokens += [ids["vision_start_token_id"], *[pad] * part.rows * part.columns, ids["vision_end_token_id"]]
 
@@ -71,20 +72,17 @@ class Prompt:
             (1, "pixel_values", "image_grid_thw"),
             (2, "pixel_values_videos", "video_grid_thw"),
         ):
-            if chosen := [part for part in self.parts if isinstance(part, Noise) and part.frames == frames]:
+            if chosen := [part for part in self.noises if part.frames == frames]:
                 inputs[values] = torch.cat([part.patches().flatten(0, 3) for part in chosen])
                 inputs[grids] = torch.tensor([[1, 2 * part.rows, 2 * part.columns] for part in chosen])
         return Media(inputs)
 
 
-def encode(data):
-    return base64.b64encode(data).decode()
-
-
 class Workers:
     """Keeps, for each slot, all the logprobs that it has been given."""
 
-    def __init__(self, process, length):
+    def __init__(self, process, length, depth, ranks):
+        self._depth, self._ranks, self._first_rows, self._next_row = depth, ranks, {}, 0
         self._process, self._kv_pages = process, length // 64 + 1
         self._state_pages = int(process.stdout.readline())
         self.rows, self._prompts, self._done = {}, {}, {}
@@ -93,6 +91,20 @@ class Workers:
         print(json.dumps(step), file=self._process.stdin, flush=True)
         for output in json.loads(self._process.stdout.readline())["outputs"]:
             self.rows[output["slot"]] += output["promptLogprobs"] + output["logprobs"]
+
+    def slices(self, prompt, units=1 << 20):
+        """The Encodings of those media that the workers lack, in slices of so many units."""
+        for noise, medium in zip(prompt.noises, prompt.media, strict=True):
+            if noise in self._first_rows:
+                continue
+            pages = math.ceil(noise.rows * noise.columns / (16 * self._ranks))
+            total = (2 * self._depth + 2) * pages
+            pixels = base64.b64encode(noise.pixels.numpy().tobytes()).decode()
+            first = {"medium": medium, "pixels": pixels, "first_row": self._next_row}
+            self._first_rows[noise] = self._next_row
+            self._next_row += noise.rows * noise.columns
+            for begin in range(0, total, units):
+                yield {"begin": begin, "end": min(begin + units, total)} | ({} if begin else first)
 
     def admit(self, slot, prompt, reply=()):
         self.rows[slot], self._prompts[slot], self._done[slot] = [], prompt, 0
@@ -112,7 +124,12 @@ class Workers:
     def prefill(self, *slots, rows=1 << 20):
         """One step, of up to so many more rows of each prompt."""
         ends = {slot: min(self._done[slot] + rows, len(self._prompts[slot].tokens)) for slot in slots}
-        self.step(prefill=[{"slot": slot, "begin": self._done[slot], "end": end} for slot, end in ends.items()])
+        encodings, chunks = [], []
+        for slot, end in ends.items():
+            encodings += self.slices(self._prompts[slot])
+            embeddings = {i: self._first_rows[noise] for i, noise in enumerate(self._prompts[slot].noises)}
+            chunks.append({"slot": slot, "begin": self._done[slot], "end": end, "embeddings": embeddings})
+        self.step(encodings=encodings, prefill=chunks)
         self._done |= ends
 
     def decode(self, *slots, drafts=0):
@@ -135,7 +152,7 @@ def start(spec, ranks=1, device="cpu", length=512):
     limits = {"slots": 4, "max_model_len": length, "max_prefill_rows": 2 * length, "max_decode_rows": 16}
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         print(json.dumps(limits | {"max_drafts": 3, "token_count": spec.tokens}), file=process.stdin, flush=True)
-        yield Workers(process, length)
+        yield Workers(process, length, spec.vision[0], ranks)
     assert process.returncode == 0
 
 
@@ -250,22 +267,27 @@ def test_a_replayed_reply_goes_on_alike():
         assert workers.rows[1][-1] == expected[length + 4]
 
 
-def test_cached_embeddings_need_no_pixels():
-    prompt = Prompt(VISION, 5, Noise(7, 11), 3)
-    with start(VISION) as workers:
-        expected = workers.run(prompt)
-        del prompt.media[0]["pixels"]
-        assert workers.run(prompt) == expected
-
-
-def test_an_image_that_leaves_the_cache_between_its_chunks_is_encoded_again():
-    prompt = Prompt(VISION, 5, Noise(9, 11), 3)
-    with start(VISION, ranks=2, length=192) as workers:
-        expected = workers.run(prompt)
-        workers.admit(0, prompt)
-        workers.prefill(0, rows=64)
-        for seed in range(1, 5):  # the cache holds twice the longest sequence
-            workers.admit(1, Prompt(VISION, Noise(12, 13, seed=seed)))
-            workers.prefill(1, rows=64)
-        workers.prefill(0)
-        assert workers.decode(0) == expected
+@pytest.mark.parametrize(
+    ("spec", "ranks", "device"),
+    [
+        (VISION, 1, "cpu"),
+        (VISION, 3, "cpu"),
+        (VISION_72, 3, "cpu"),
+        pytest.param(VISION, 1, "fibers", marks=pytest.mark.full),
+    ],
+)
+def test_same_bits_however_the_tower_is_sliced_and_whatever_runs_between(spec, ranks, device):
+    size = Noise(5, 7) if device == "fibers" else Noise(13, 21)
+    prompt, other = Prompt(spec, 5, size, Noise(3, 1, frames=2), 3), Prompt(spec, 2, Noise(2, 3, seed=1), 4)
+    with start(spec, ranks, device) as workers:
+        expected = workers.run(prompt, other)
+    for units in (2,) if device == "fibers" else (1, 5):
+        with start(spec, ranks, device) as workers:
+            workers.run(other)
+            workers.step(encodings=[next(workers.slices(Prompt(spec, Noise(4, 5, seed=2)), units=3))])  # given up
+            for i, piece in enumerate(workers.slices(prompt, units)):
+                workers.step(encodings=[piece], decode=[0] if i < REPLY_TOKENS else [])
+                if i % 8 == 0:
+                    workers.admit(1, other)
+                    workers.prefill(1)
+            assert workers.run(prompt, other) == expected
