@@ -59,15 +59,16 @@ def test_equal_to_alone(seed, drafts):
 
     with demo_server("--speculate", drafts, *CONTEXT, *pool_flags(1, 45, host_pages=20)) as server:
         streams = [server.stream(**fields) for fields in requests]
-        doomed = [server.stream(**fields) for fields in requests[:8]]
         with ThreadPoolExecutor(len(streams)) as threads:
             actual = threads.map(server.join, streams)
-            wait_for(lambda: metrics(server)["mekong_generated_tokens_total"] > tokens / 4)
+            wait_for(lambda: metrics(server)["mekong_generated_tokens_total"] > tokens / 8)
+            # Together these are too large for the pool, so some request must give way.
+            urgent = {"tokens": [1, 2, 3], "priority": -1, "ignore_eos": True, "n": 8}
+            doomed = [server.stream(**fields) for fields in [urgent, urgent, *requests[:8]]]
+            wait_for(lambda: metrics(server)["mekong_preemptions_total"] > 0)
             for stream in doomed:
                 stream.cancel()
             local_workers(server)[0].kill()
         for fields, got, wanted in zip(requests, actual, expected, strict=True):
             assert outcome(got) == outcome(wanted), fields
-        series = metrics(server)
-        assert series["mekong_recoveries_total"] == 1
-        assert series["mekong_preemptions_total"] > 0
+        wait_for(lambda: metrics(server)["mekong_recoveries_total"] == 1)
