@@ -1,4 +1,7 @@
 // mekong: serves a model, and talks to a server.
+#include <cstdio>
+#include <cstdlib>
+#include <iostream>
 #include <map>
 
 #include "CLI/CLI.hpp"
@@ -33,5 +36,10 @@ int main(int argc, char** argv) {
     CLI::App* subcommand = app.add_subcommand(name, summary);
     commands[subcommand] = define(*subcommand);
   }
-  return mekong::process::Main(app, argc, argv, [&] { return commands.at(app.get_subcommands().front())(); });
+  const int code =
+      mekong::process::Main(app, argc, argv, [&] { return commands.at(app.get_subcommands().front())(); });
+  // gRPC's threads outlive its servers and channels, and would race with the libraries' exit handlers.
+  std::cout.flush();
+  std::fflush(stdout);
+  std::quick_exit(code);
 }
