@@ -4,6 +4,7 @@
 
 #include <cstdlib>
 #include <cstring>
+#include <mutex>
 #include <string_view>
 #include <utility>
 
@@ -38,7 +39,7 @@ class UccCommunicator final : public Communicator {
   explicit UccCommunicator(Rendezvous rendezvous) : rendezvous_(std::move(rendezvous)) {}
 
   absl::Status Connect() {
-    SetTransportDefaults(rendezvous_.one_host);
+    ABSL_RETURN_IF_ERROR(StartLibrary());
     ABSL_RETURN_IF_ERROR(CreateContext());
     const ucc_team_params_t params{
         .mask = UCC_TEAM_PARAM_FIELD_OOB | UCC_TEAM_PARAM_FIELD_EP | UCC_TEAM_PARAM_FIELD_EP_RANGE,
@@ -67,7 +68,11 @@ class UccCommunicator final : public Communicator {
   absl::Status Check() override { return status_; }
 
  private:
-  absl::Status CreateContext() {
+  absl::Status StartLibrary() {
+    // Ranks may be threads of one process, and neither setenv nor UCC's start is safe beside another.
+    static std::mutex starting;
+    const std::lock_guard lock(starting);
+    SetTransportDefaults(rendezvous_.one_host);
     ucc_lib_config_h library_config;
     ABSL_RETURN_IF_ERROR(
         ToStatus(ucc_lib_config_read(nullptr, nullptr, &library_config), "read its settings"));
@@ -75,8 +80,10 @@ class UccCommunicator final : public Communicator {
                                           .thread_mode = UCC_THREAD_SINGLE};
     const ucc_status_t started = ucc_init(&library_params, library_config, &library_);
     ucc_lib_config_release(library_config);
-    ABSL_RETURN_IF_ERROR(ToStatus(started, "start"));
+    return ToStatus(started, "start");
+  }
 
+  absl::Status CreateContext() {
     ucc_context_config_h config;
     ABSL_RETURN_IF_ERROR(ToStatus(ucc_context_config_read(library_, nullptr, &config), "read its settings"));
     const ucc_context_params_t params{.mask = UCC_CONTEXT_PARAM_FIELD_OOB, .oob = Bootstrap()};
