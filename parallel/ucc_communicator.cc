@@ -69,7 +69,7 @@ class UccCommunicator final : public Communicator {
 
  private:
   absl::Status StartLibrary() {
-    // Ranks may be threads of one process, and neither setenv nor UCC's start is safe beside another.
+    // Ranks may be threads of one process. They then share the environment, and UCC's memory pools.
     static std::mutex starting;
     const std::lock_guard lock(starting);
     SetTransportDefaults(rendezvous_.one_host);
@@ -77,7 +77,7 @@ class UccCommunicator final : public Communicator {
     ABSL_RETURN_IF_ERROR(
         ToStatus(ucc_lib_config_read(nullptr, nullptr, &library_config), "read its settings"));
     const ucc_lib_params_t library_params{.mask = UCC_LIB_PARAM_FIELD_THREAD_MODE,
-                                          .thread_mode = UCC_THREAD_SINGLE};
+                                          .thread_mode = UCC_THREAD_MULTIPLE};
     const ucc_status_t started = ucc_init(&library_params, library_config, &library_);
     ucc_lib_config_release(library_config);
     return ToStatus(started, "start");
