@@ -4,14 +4,9 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kernels/weight_format.h"
+
 namespace mekong::kernels {
-
-inline constexpr int kScaleBlock = 128;
-
-enum class WeightFormat {
-  kBf16,
-  kFp8,  // E4M3, times one float for each row and block of kScaleBlock columns
-};
 
 // `count` matrices of [rows, columns], one for each expert. Any of the three may be zero.
 struct WeightShape {
@@ -20,9 +15,12 @@ struct WeightShape {
   int count = 1;
   // The first half of the rows are a SwiGLU's gates and the second its values; it has rows / 2 outputs.
   bool swiglu = false;
-  WeightFormat format = WeightFormat::kBf16;
+  WeightFormat format = kBf16Format;
 
   constexpr int outputs() const { return swiglu ? rows / 2 : rows; }
+  constexpr int scale_words() const {
+    return DivideUp(columns, kScaleBlock) * format.scale_words();
+  }  // a row's
 };
 
 struct Weight {
@@ -35,8 +33,8 @@ struct WeightRows {
   int matrix = 0;
   int first_row = 0;
   int rows = 0;
-  const void* values = nullptr;   // [rows, columns]
-  const float* scales = nullptr;  // FP8 only: [rows, columns / kScaleBlock]
+  const void* values = nullptr;      // [rows, columns]: bf16, or else a byte for each code
+  const uint32_t* scales = nullptr;  // [rows, scale_words()]
 };
 
 }  // namespace mekong::kernels

@@ -22,7 +22,6 @@ using checkpoint::Slice;
 using checkpoint::Span;
 using checkpoint::StoredTensor;
 using checkpoint::StoredTensors;
-using kernels::WeightFormat;
 
 // Each reader's buffer: large enough to keep a disk busy, and small enough to stay in cache until it is
 // packed.
@@ -33,7 +32,7 @@ kernels::WeightShape ShapeOf(const Declaration& declaration, const StoredTensors
   const auto is_fp8 = [&](const Slice& slice) { return stored.at(slice.tensor).scales != nullptr; };
   const bool fp8 = declaration.MayBeFp8() && !declaration.slices.empty() &&
                    std::ranges::all_of(declaration.slices, is_fp8);
-  return declaration.Shape(fp8 ? WeightFormat::kFp8 : WeightFormat::kBf16);
+  return declaration.Shape(fp8 ? kernels::kFp8Format : kernels::kBf16Format);
 }
 
 int64_t VectorBytes(const Declaration& declaration) {
@@ -76,7 +75,7 @@ struct Chunk {
 
 absl::Status LoadChunk(const Chunk& chunk, kernels::Device& device, std::byte* staging) {
   const StoredTensor& tensor = *chunk.tensor;
-  const bool fp8 = chunk.weight.shape.format == WeightFormat::kFp8;
+  const bool fp8 = chunk.weight.shape.format == kernels::kFp8Format;
   std::vector<float> scales;
   if (fp8) {
     ABSL_ASSIGN_OR_RETURN(scales, tensor.ReadScales(chunk.rows, chunk.columns));
@@ -98,7 +97,7 @@ absl::Status LoadChunk(const Chunk& chunk, kernels::Device& device, std::byte* s
                              .first_row = chunk.first_row,
                              .rows = static_cast<int>(chunk.rows.count),
                              .values = staging,
-                             .scales = fp8 ? scales.data() : nullptr});
+                             .scales = fp8 ? reinterpret_cast<const uint32_t*>(scales.data()) : nullptr});
   return absl::OkStatus();
 }
 
@@ -194,7 +193,7 @@ class FileLoader final : public WeightLoader {
 
   void AddChunks(const Declaration& declaration, const kernels::Weight& weight, int first_row) {
     if (declaration.columns.count == 0) return;
-    const int element_bytes = weight.shape.format == WeightFormat::kFp8 ? 1 : sizeof(kernels::Bf16);
+    const int element_bytes = weight.shape.format == kernels::kFp8Format ? 1 : sizeof(kernels::Bf16);
     // A power of two, so that chunks seldom cut the tiles of a packed weight.
     const int64_t most_rows =
         std::bit_floor<uint64_t>(kStagingBytes / (weight.shape.columns * element_bytes));

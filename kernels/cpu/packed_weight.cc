@@ -30,11 +30,11 @@ void PackBf16(Matrix<const Bf16> rows, int output, Bf16* panel) {
   }
 }
 
-void PackFp8(Matrix<const uint8_t> rows, const float* scales, int output, Fp8Block* blocks) {
+void PackFp8(Matrix<const uint8_t> rows, const uint32_t* scales, int output, Fp8Block* blocks) {
   const int block_count = rows.columns / kScaleBlock;
   for (int block = 0; block < block_count; ++block) {
     for (int row = 0; row < rows.rows; ++row) {
-      blocks[block].scales[output + row] = scales[row * block_count + block];
+      blocks[block].scales[output + row] = BitCast<float>(scales[row * block_count + block]);
       const uint8_t* from = rows[row] + block * kScaleBlock;
       uint8_t* to = blocks[block].codes + CodeIndex(0, output + row);
       for (int column = 0; column < kScaleBlock; column += 4, from += 4, to += CodeIndex(4, 0)) {
@@ -57,7 +57,7 @@ void PackRows(const Weight& weight, const WeightRows& rows) {
     count = std::min(place.room, rows.rows - row);
     std::byte* panel = PanelOf(weight, rows.matrix, place.panel);
     const int64_t first = int64_t{row} * columns;
-    if (weight.shape.format == WeightFormat::kFp8) {
+    if (weight.shape.format == kFp8Format) {
       PackFp8({static_cast<const uint8_t*>(rows.values) + first, count, columns, columns},
               rows.scales + first / kScaleBlock, place.output, reinterpret_cast<Fp8Block*>(panel));
     } else {

@@ -21,8 +21,8 @@ constexpr int PanelsPerMatrix(const WeightShape& shape) {
 
 // Of so many columns of one panel.
 constexpr int64_t PanelBytes(WeightFormat format, int columns) {
-  return format == WeightFormat::kFp8 ? sizeof(Fp8Block) * (columns / kScaleBlock)
-                                      : sizeof(Bf16) * kPanelWidth * columns;
+  return format == kFp8Format ? sizeof(Fp8Block) * (columns / kScaleBlock)
+                              : sizeof(Bf16) * kPanelWidth * columns;
 }
 
 constexpr int64_t PackedBytes(const WeightShape& shape) {

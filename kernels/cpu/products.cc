@@ -25,7 +25,7 @@ constexpr int64_t kLeastLookAhead = 20 << 10;
 
 // A panel is taken in slices of so many columns: each is multiplied by all rows while the next is fetched.
 int SliceColumns(WeightFormat format, int rows) {
-  if (format == WeightFormat::kFp8) return kScaleBlock;
+  if (format == kFp8Format) return kScaleBlock;
   return rows <= kRowsPerGroup ? 128 : 2048;
 }
 
@@ -71,7 +71,7 @@ void MultiplyBlock(const Product& product, int panel, int first_row, int rows, S
     const int64_t bytes = PanelBytes(shape.format, columns);
     Upcoming next = {slice + std::max(bytes, kLeastLookAhead), bytes};
     PanelProduct step = {.panel = reinterpret_cast<const Bf16*>(slice), .accumulate = column > 0};
-    if (shape.format == WeightFormat::kFp8) {
+    if (shape.format == kFp8Format) {
       // Widening takes about as long as multiplying by two rows.
       const auto* block = reinterpret_cast<const Fp8Block*>(slice);
       WidenPanel(*block, widened, next.Part(0, 2, rows + 2));

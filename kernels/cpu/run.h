@@ -1,26 +1,11 @@
-// The CPU's implementation of each op but the item ops. Ops are only named here, so that a change to one
-// recompiles no other's kernel.
+// The CPU's implementation of each op but the item ops.
 #pragma once
 
 #include "kernels/cpu/context.h"
+#include "kernels/op_names.h"
 #include "kernels/types.h"
 
-namespace mekong::kernels {
-
-struct AddBias;
-struct AddLayerNorm;
-struct AddNorm;
-struct Attention;
-struct Embed;
-struct Experts;
-struct FindCutoff;
-struct GatedDelta;
-template <class Out>
-struct LinearOf;
-struct MakeShortlist;
-struct ScoreTokens;
-
-namespace cpu {
+namespace mekong::kernels::cpu {
 
 void Run(const AddBias& op, Context& context);
 void Run(const AddLayerNorm& op, Context& context);
@@ -35,5 +20,4 @@ void Run(const LinearOf<float>& op, Context& context);
 void Run(const MakeShortlist& op, Context& context);
 void Run(const ScoreTokens& op, Context& context);
 
-}  // namespace cpu
-}  // namespace mekong::kernels
+}  // namespace mekong::kernels::cpu

@@ -42,7 +42,7 @@ class Courier {
     const int most_rows = kStagingBytes / (row_bytes + blocks * sizeof(float));
     for (int first = 0; first < rows.rows; first += most_rows) {
       const int count = std::min(most_rows, rows.rows - first);
-      auto* scales = reinterpret_cast<float*>(staging_.get() + count * row_bytes);
+      auto* scales = reinterpret_cast<uint32_t*>(staging_.get() + count * row_bytes);
       std::memcpy(staging_.get(), static_cast<const std::byte*>(rows.values) + first * row_bytes,
                   count * row_bytes);
       std::copy_n(rows.scales + first * blocks, count * blocks, scales);

@@ -2,24 +2,10 @@
 #pragma once
 
 #include "kernels/cuda/stream.h"
+#include "kernels/op_names.h"
 #include "kernels/types.h"
 
-namespace mekong::kernels {
-
-struct AddBias;
-struct AddLayerNorm;
-struct AddNorm;
-struct Attention;
-struct Embed;
-struct Experts;
-struct FindCutoff;
-struct GatedDelta;
-template <class Out>
-struct LinearOf;
-struct MakeShortlist;
-struct ScoreTokens;
-
-namespace cuda {
+namespace mekong::kernels::cuda {
 
 void Enqueue(const AddBias& op, Stream& stream);
 void Enqueue(const AddLayerNorm& op, Stream& stream);
@@ -34,5 +20,4 @@ void Enqueue(const LinearOf<float>& op, Stream& stream);
 void Enqueue(const MakeShortlist& op, Stream& stream);
 void Enqueue(const ScoreTokens& op, Stream& stream);
 
-}  // namespace cuda
-}  // namespace mekong::kernels
+}  // namespace mekong::kernels::cuda

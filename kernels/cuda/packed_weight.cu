@@ -24,7 +24,7 @@ __global__ void PackKernel(PackedWeight weight, int outputs, WeightRows from) {
     Store(weight.Values(from.matrix, row, byte), Load<uint4>(values + byte));
   }
   for (int block = Lane(); block < blocks; block += kWarpSize) {
-    *weight.Scale(from.matrix, row, block) = from.scales[index * blocks + block];
+    *weight.Scale(from.matrix, row, block) = BitCast<float>(from.scales[index * blocks + block]);
   }
 }
 

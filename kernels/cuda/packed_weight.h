@@ -26,7 +26,7 @@ struct PackedWeight {
       : data(weight.data),
         rows(RoundUp(weight.shape.rows, kTileRows)),
         steps(weight.shape.columns / kStepColumns),
-        fp8(weight.shape.format == WeightFormat::kFp8),
+        fp8(weight.shape.format == kFp8Format),
         swiglu(weight.shape.swiglu) {}
 
   MEKONG_HOST_DEVICE int Panels() const { return fp8 ? steps : 2 * steps; }  // of a strip

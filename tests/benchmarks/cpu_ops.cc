@@ -21,7 +21,7 @@ using namespace kernels;
 constexpr int64_t kColdBytes = 512 << 20;
 
 Phase PhaseOf(int rows) { return rows >= 256 ? Phase::kPrefill : Phase::kDecode; }
-const char* NameOf(WeightFormat format) { return format == WeightFormat::kFp8 ? "FP8" : "bf16"; }
+const char* NameOf(WeightFormat format) { return format == kFp8Format ? "FP8" : "bf16"; }
 
 // Owns the memory of a group of rows of the table.
 class Bench {
@@ -170,12 +170,12 @@ class Bench {
     constexpr int kRows = 64;
     const Weight weight = {shape, Allocate<std::byte>(device_->WeightBytes(shape))};
     void* values = Random<Bf16>(kRows, shape.columns).data;
-    if (shape.format == WeightFormat::kFp8) {
+    if (shape.format == kFp8Format) {
       // Normal numbers, with the largest code at four deviations, have one denormal code in 9,000.
       std::generate_n(static_cast<uint8_t*>(values), kRows * shape.columns,
                       [&] { return random_() % 9000 == 0 ? 1 : 8 + random_() % 119; });
     }
-    const std::vector<float> scales(kRows * shape.columns / kScaleBlock, 1e-4f);
+    const std::vector<uint32_t> scales(kRows * shape.scale_words(), BitCast<uint32_t>(1e-4f));
     for (int matrix = 0; matrix < shape.count; ++matrix) {
       for (int row = 0; row < shape.rows; row += kRows) {
         device_->Pack(weight, {matrix, row, std::min(kRows, shape.rows - row), values, scales.data()});
@@ -220,7 +220,7 @@ class Bench {
 };
 
 void Main() {
-  for (const WeightFormat format : {WeightFormat::kBf16, WeightFormat::kFp8}) {
+  for (const WeightFormat format : {kBf16Format, kFp8Format}) {
     Bench().Linears("up", {.rows = 7168, .columns = 1024, .swiglu = true, .format = format});
     Bench().Linears("down", {.rows = 1024, .columns = 3584, .format = format});
     Bench().Mixtures(format);

@@ -12,7 +12,6 @@ namespace {
 
 using checkpoint::Declaration;
 using checkpoint::Parameter;
-using kernels::WeightFormat;
 
 constexpr int kValues = 1 << 20;
 
@@ -39,7 +38,8 @@ class RandomLoader final : public worker::WeightLoader {
       const Declaration& declaration = Find(parameter, layer);
       const bool kept = parameter == Parameter::kGdnGates || parameter == Parameter::kRouter ||
                         parameter == Parameter::kOutputHead || parameter == Parameter::kMtpProjection;
-      const auto format = fp8_ && !kept && declaration.MayBeFp8() ? WeightFormat::kFp8 : WeightFormat::kBf16;
+      const auto format =
+          fp8_ && !kept && declaration.MayBeFp8() ? kernels::kFp8Format : kernels::kBf16Format;
       if (weights.empty() || weights.back().shape.format != format) {
         weights.push_back({declaration.Shape(format)});
       } else {
@@ -79,7 +79,7 @@ class RandomLoader final : public worker::WeightLoader {
     weight.data = arena_.Array<std::byte>(bytes);
     if (weight.data == nullptr || bytes == 0) return;
     const void* values =
-        shape.format == WeightFormat::kFp8 ? static_cast<void*>(codes_.data()) : values_.data();
+        shape.format == kernels::kFp8Format ? static_cast<void*>(codes_.data()) : values_.data();
     for (int row = 0, most = kValues / shape.columns; row < shape.rows; row += most) {
       device_.Pack(weight, {0, row, std::min(most, shape.rows - row), values, scales_.data()});
     }
@@ -94,7 +94,8 @@ class RandomLoader final : public worker::WeightLoader {
   worker::Staging& staging_;
   std::vector<kernels::Bf16> values_;
   std::vector<uint8_t> codes_;
-  std::vector<float> scales_ = std::vector<float>(kValues / kernels::kScaleBlock, 2e-4f);
+  std::vector<uint32_t> scales_ =
+      std::vector(kValues / kernels::kScaleBlock, kernels::BitCast<uint32_t>(2e-4f));
 };
 
 }  // namespace

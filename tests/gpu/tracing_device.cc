@@ -15,7 +15,7 @@ using namespace kernels;
 // Each layer starts at another row of the table, up to this one.
 constexpr int kShifts = 61;
 
-bool IsFp8(const Weight& weight) { return weight.shape.format == WeightFormat::kFp8; }
+bool IsFp8(const Weight& weight) { return weight.shape.format == kFp8Format; }
 double MatrixBytes(const Weight& weight) {
   return (IsFp8(weight) ? 1.0 : 2.0) * weight.shape.rows * weight.shape.columns;
 }

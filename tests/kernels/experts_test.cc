@@ -29,7 +29,7 @@ class ExpertsTest : public OpTest, public testing::WithParamInterface<PhaseAndFo
   void Prepare(const Mixture& mixture) {
     mixture_ = mixture;
     const WeightFormat format = std::get<1>(GetParam());
-    const WeightFormat shared_format = mixture.bf16_shared ? WeightFormat::kBf16 : format;
+    const WeightFormat shared_format = mixture.bf16_shared ? kBf16Format : format;
     up_ = RandomWeight({2 * mixture.width, kHidden, mixture.held, true, format});
     down_ = RandomWeight({kHidden, mixture.width, mixture.held, false, format});
     shared_up_ = RandomWeight({2 * mixture.shared_width, kHidden, 1, true, shared_format});

@@ -15,12 +15,12 @@ using PhaseAndFormat = std::tuple<Phase, WeightFormat>;
 
 inline auto PhasesAndFormats() {
   return testing::Combine(testing::Values(Phase::kPrefill, Phase::kDecode),
-                          testing::Values(WeightFormat::kBf16, WeightFormat::kFp8));
+                          testing::Values(kBf16Format, kFp8Format));
 }
 
 inline std::string PhaseAndFormatName(const testing::TestParamInfo<PhaseAndFormat>& info) {
   return std::string(std::get<0>(info.param) == Phase::kPrefill ? "Prefill" : "Decode") +
-         (std::get<1>(info.param) == WeightFormat::kFp8 ? "Fp8" : "Bf16");
+         (std::get<1>(info.param) == kFp8Format ? "Fp8" : "Bf16");
 }
 
 inline double ReferenceSigmoid(double x) { return 1 / (1 + std::exp(-x)); }
@@ -29,7 +29,7 @@ inline bool IsCuda(const Device& device) { return device.Name().find("(sm_") != 
 
 // Whether a product by this weight first rounds its inputs to FP8, as Hopper's tensor cores need.
 inline bool RoundsInputs(const Device& device, Phase phase, const TestWeight& weight) {
-  return phase == Phase::kPrefill && weight.weight.shape.format == WeightFormat::kFp8 &&
+  return phase == Phase::kPrefill && weight.weight.shape.format == kFp8Format &&
          device.Name().find("sm_90a") != std::string::npos;
 }
 

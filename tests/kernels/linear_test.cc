@@ -64,7 +64,7 @@ TEST_P(LinearTest, MatchesReference) {
   ExpectReference<Bf16>(5, 131, 384);
   ExpectReference<Bf16>(29, 70, 1152);
   ExpectReference<Bf16>(259, 19, 128);
-  if (std::get<1>(GetParam()) == WeightFormat::kBf16) {
+  if (std::get<1>(GetParam()) == kBf16Format) {
     ExpectReference<Bf16>(3, 33, 64);
     ExpectReference<Bf16>(67, 200, 192);
   }

@@ -80,7 +80,7 @@ std::vector<float> OpTest::Normal(int64_t count, float deviation, float mean) {
 TestWeight OpTest::RandomWeight(const WeightShape& shape) {
   const int64_t count = int64_t{shape.count} * shape.rows * shape.columns;
   const float deviation = 1 / std::sqrt(std::max(shape.columns, 1));
-  const bool fp8 = shape.format == WeightFormat::kFp8;
+  const bool fp8 = shape.format == kFp8Format;
   TestWeight result = {.weight = {shape, Allocate(device_->WeightBytes(shape))}};
 
   std::vector<Bf16> rounded;
@@ -106,7 +106,7 @@ TestWeight OpTest::RandomWeight(const WeightShape& shape) {
       const int64_t first = (int64_t{matrix} * shape.rows + row) * shape.columns;
       WeightRows piece = {.matrix = matrix, .first_row = row, .rows = std::min(kPiece, shape.rows - row)};
       piece.values = fp8 ? static_cast<void*>(codes.data() + first) : rounded.data() + first;
-      piece.scales = fp8 ? scales.data() + first / kScaleBlock : nullptr;
+      piece.scales = fp8 ? reinterpret_cast<const uint32_t*>(scales.data()) + first / kScaleBlock : nullptr;
       device_->Pack(result.weight, piece);
     }
   }
