@@ -11,6 +11,7 @@
 #include "kernels/drafts.h"
 #include "kernels/embed.h"
 #include "kernels/experts.h"
+#include "kernels/fused.h"
 #include "kernels/gated_delta.h"
 #include "kernels/hidden_rows.h"
 #include "kernels/linear.h"
@@ -31,7 +32,8 @@ concept ItemOp = requires(const T& op) {
 
 using Op =
     std::variant<AddBias, AddLayerNorm, AddNorm, Attention, Embed, Experts, GatedDelta, Linear, LinearToFloat,
-                 ScoreTokens, FindCutoff, MakeShortlist,
+                 ScoreTokens, FindCutoff, MakeShortlist, Fused<AddNorm, Linear>,
+                 Fused<AddNorm, LinearToFloat>, Fused<Linear, AddBias>,
                  // Item ops.
                  AcceptTokens, BeginDecode, ChooseToken, CopyRows, DraftFromRepeats, EmbedPlaces, FindRepeats,
                  MakePatches, MakeRotation, PreviousHidden, ReadRows, SaveHidden, StoreDrafts>;

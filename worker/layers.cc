@@ -36,15 +36,15 @@ GatedAttention::GatedAttention(const LayerSource& source)
   }
 }
 
-void GatedAttention::Forward(const Pass& pass, Activations in) const {
+void GatedAttention::Forward(const Pass& pass, const float* norm) const {
   const Activations heads = pass.Mixed(out_.inputs());
-  Attend(pass, qkv_(pass, in), heads);
+  Attend(pass, qkv_(pass, norm), heads);
   out_(pass, heads);
 }
 
-void GatedAttention::Remember(const Pass& pass, Activations in) const {
+void GatedAttention::Remember(const Pass& pass, const float* norm) const {
   const int first_key_column = out_.inputs() * (op_.gated ? 2 : 1);
-  Attend(pass, qkv_(pass, in, first_key_column), {});
+  Attend(pass, qkv_(pass, norm, first_key_column), {});
 }
 
 void GatedAttention::Attend(const Pass& pass, Activations qkv, Activations out) const {
@@ -68,11 +68,11 @@ GatedDeltaNet::GatedDeltaNet(const LayerSource& source)
           .norm = source.loader.Vector(kGdnNorm, source.layer),
           .epsilon = source.shape.norm_epsilon()} {}
 
-void GatedDeltaNet::Forward(const Pass& pass, Activations in) const {
+void GatedDeltaNet::Forward(const Pass& pass, const float* norm) const {
   kernels::GatedDelta op = op_;
   op.batch = pass.batch;
   op.cache = pass.cache;
-  op.in = in_(pass, in);
+  op.in = in_(pass, norm);
   op.out = pass.Mixed(out_.inputs());
   pass.device.Run(op);
   out_(pass, op.out);
@@ -91,9 +91,10 @@ MixtureOfExperts::MixtureOfExperts(const LayerSource& source)
           .shared_up = source.loader.Matrix(kFfnUp, source.layer),
           .shared_down = source.loader.Matrix(kFfnDown, source.layer)} {}
 
-void MixtureOfExperts::Forward(const Pass& pass, Activations in) const {
+void MixtureOfExperts::Forward(const Pass& pass, const float* norm) const {
+  const Activations in = pass.stream.Normed();
   const kernels::Matrix<float> logits = pass.workspace.router.Rows(0, in.rows);
-  pass.device.Run(kernels::LinearToFloat{pass.batch.phase, in, router_, logits});
+  pass.stream.AddAndNorm(norm, kernels::LinearToFloat{pass.batch.phase, in, router_, logits});
   kernels::Experts op = op_;
   op.phase = pass.batch.phase;
   op.in = in;
@@ -115,15 +116,10 @@ int Layer::widest() const {
 }
 
 void Layer::Forward(const Pass& pass) const {
-  const auto apply = [&](const auto& blocks, const float* norm) {
-    std::visit([&](const auto& block) { block.Forward(pass, pass.stream.AddAndNorm(norm)); }, blocks);
-  };
-  apply(mixer_, mixer_norm_);
-  apply(feed_forward_, feed_forward_norm_);
+  std::visit([&](const auto& block) { block.Forward(pass, mixer_norm_); }, mixer_);
+  std::visit([&](const auto& block) { block.Forward(pass, feed_forward_norm_); }, feed_forward_);
 }
 
-void Layer::Remember(const Pass& pass) const {
-  std::get<GatedAttention>(mixer_).Remember(pass, pass.stream.AddAndNorm(mixer_norm_));
-}
+void Layer::Remember(const Pass& pass) const { std::get<GatedAttention>(mixer_).Remember(pass, mixer_norm_); }
 
 }  // namespace mekong::worker

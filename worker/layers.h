@@ -1,5 +1,5 @@
-// The blocks of a layer, written once for every device and number of ranks. Each reads the normed residual
-// stream and writes its share of an update to it.
+// The blocks of a layer, written once for every device and number of ranks. Each norms the residual stream
+// with the weight `norm`, and writes its share of an update to it.
 #pragma once
 
 #include <variant>
@@ -22,9 +22,9 @@ class GatedAttention {
   explicit GatedAttention(const LayerSource& source);
 
   int widest() const { return qkv_.outputs(); }
-  void Forward(const Pass& pass, Activations in) const;
+  void Forward(const Pass& pass, const float* norm) const;
   // Only stores the rows' keys and values.
-  void Remember(const Pass& pass, Activations in) const;
+  void Remember(const Pass& pass, const float* norm) const;
 
  private:
   void Attend(const Pass& pass, Activations qkv, Activations out) const;
@@ -39,7 +39,7 @@ class GatedDeltaNet {
   explicit GatedDeltaNet(const LayerSource& source);
 
   int widest() const { return in_.outputs(); }
-  void Forward(const Pass& pass, Activations in) const;
+  void Forward(const Pass& pass, const float* norm) const;
 
  private:
   ColumnParallelLinear in_;
@@ -52,7 +52,7 @@ class DenseNetwork {
   explicit DenseNetwork(const LayerSource& source);
 
   int widest() const { return up_.outputs(); }
-  void Forward(const Pass& pass, Activations in) const { down_(pass, up_(pass, in)); }
+  void Forward(const Pass& pass, const float* norm) const { down_(pass, up_(pass, norm)); }
 
  private:
   ColumnParallelLinear up_;
@@ -64,7 +64,7 @@ class MixtureOfExperts {
   explicit MixtureOfExperts(const LayerSource& source);
 
   int widest() const { return 0; }
-  void Forward(const Pass& pass, Activations in) const;
+  void Forward(const Pass& pass, const float* norm) const;
 
  private:
   kernels::Weight router_;

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <initializer_list>
+#include <ranges>
 #include <vector>
 
 #include "worker/pass.h"
@@ -21,13 +22,17 @@ class ColumnParallelLinear {
 
   int outputs() const { return outputs_; }
 
-  Activations operator()(const Pass& pass, Activations in, int first_needed = 0) const {
+  // Its input is the residual stream, once that is updated and normed by `norm`.
+  Activations operator()(const Pass& pass, const float* norm, int first_needed = 0) const {
     const Activations out = pass.Projected(outputs_);
-    int column = 0;
-    for (const kernels::Weight& weight : weights_) {
-      pass.Multiply(in, weight, out.Columns(column, weight.shape.outputs()),
-                    std::max(first_needed - column, 0));
-      column += weight.shape.outputs();
+    // Of several weights the last is the narrowest, which the norm can best take along.
+    int column = outputs_;
+    for (const kernels::Weight& weight : weights_ | std::views::reverse) {
+      column -= weight.shape.outputs();
+      const kernels::Linear part{pass.batch.phase, pass.stream.Normed(), weight,
+                                 out.Columns(column, weight.shape.outputs()),
+                                 std::max(first_needed - column, 0)};
+      &weight == &weights_.back() ? pass.stream.AddAndNorm(norm, part) : pass.device.Run(part);
     }
     return out;
   }

@@ -36,8 +36,8 @@ struct Pass {
   Activations Projected(int columns) const { return View(workspace.projected, columns); }
   Activations Mixed(int columns) const { return View(workspace.mixed, columns); }
 
-  void Multiply(Activations in, const kernels::Weight& weight, Activations out, int first_needed = 0) const {
-    device.Run(kernels::Linear{batch.phase, in, weight, out, first_needed});
+  void Multiply(Activations in, const kernels::Weight& weight, Activations out) const {
+    device.Run(kernels::Linear{batch.phase, in, weight, out});
   }
 
   Activations View(kernels::Bf16* data, int columns) const {

@@ -34,32 +34,33 @@ Activations ResidualStream::Whole() {
   return View(own_);
 }
 
-Activations ResidualStream::AddAndNorm(const float* weight, Bf16* out) {
+kernels::AddNorm ResidualStream::Collect(const float* weight, Bf16* out) {
   // Sums `count` rows from `first` on, whose shares lie `stride` apart.
   const auto add = [&](Bf16* shares, int ranks, int64_t stride, int first, int count) {
-    device_.Run(kernels::AddNorm{.partial = View(shares).Rows(0, count),
-                                 .ranks = ranks,
-                                 .rank_stride = stride,
-                                 .residual = residual_.Rows(first, count),
-                                 .restart = empty_,
-                                 .weight = weight,
-                                 .epsilon = epsilon_,
-                                 .out = View(out).Rows(first, count)});
+    return kernels::AddNorm{.partial = View(shares).Rows(0, count),
+                            .ranks = ranks,
+                            .rank_stride = stride,
+                            .residual = residual_.Rows(first, count),
+                            .restart = std::exchange(empty_, false),
+                            .weight = weight,
+                            .epsilon = epsilon_,
+                            .out = View(out).Rows(first, count)};
   };
-  if (whole_) {
-    add(own_, 1, 0, 0, rows_);
-  } else if (Sliced()) {
-    const int slice = kernels::DivideUp(rows_, group_.ranks), first = group_.rank * slice;
-    const int64_t part = int64_t{slice} * width_;
+  if (whole_) return add(own_, 1, 0, 0, rows_);
+  if (Sliced()) {
+    const int first = std::min(group_.rank * SliceRows(), rows_);
+    const int64_t part = int64_t{SliceRows()} * width_;
     group_.AllToAll(own_, shares_, part);
-    if (first < rows_) add(shares_, group_.ranks, part, first, std::min(slice, rows_ - first));
-    group_.AllGather(out, part);
-  } else {
-    const int64_t part = int64_t{rows_} * width_;
-    group_.AllGather(shares_, part);
-    add(shares_, group_.ranks, part, 0, rows_);
+    return add(shares_, group_.ranks, part, first, std::min(SliceRows(), rows_ - first));
   }
-  empty_ = false;
+  const int64_t part = int64_t{rows_} * width_;
+  group_.AllGather(shares_, part);
+  return add(shares_, group_.ranks, part, 0, rows_);
+}
+
+Activations ResidualStream::AddAndNorm(const float* weight, Bf16* out) {
+  device_.Run(Collect(weight, out));
+  if (Sliced() && !whole_) group_.AllGather(out, int64_t{SliceRows()} * width_);
   return View(out);
 }
 

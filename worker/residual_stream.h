@@ -28,7 +28,15 @@ class ResidualStream {
 
   // Adds the update, and returns the normed stream, which lasts until the next call.
   Activations AddAndNorm(const float* weight) { return AddAndNorm(weight, normed_); }
-  // The same, for a pass's result, which lasts until the next result.
+  // The same, together with a `reader` of Normed().
+  template <class Out>
+  void AddAndNorm(const float* weight, const kernels::LinearOf<Out>& reader) {
+    if (!Sliced()) return device_.Run(kernels::Fused{Collect(weight, normed_), reader});
+    AddAndNorm(weight);
+    device_.Run(reader);
+  }
+  Activations Normed() const { return View(normed_); }
+  // AddAndNorm for a pass's result, which lasts until the next result.
   Activations Finish(const float* weight) { return AddAndNorm(weight, result_); }
   Activations Result(int rows) const { return View(result_).Rows(0, rows); }
   // Norms rows that are no part of the stream. That takes the stream's memory, so it begins again from zero.
@@ -42,7 +50,10 @@ class ResidualStream {
   static constexpr int kManyRows = 128;
 
   bool Sliced() const { return group_.ranks > 1 && rows_ >= kManyRows; }
+  int SliceRows() const { return kernels::DivideUp(rows_, group_.ranks); }
   Activations View(kernels::Bf16* data) const { return {data, rows_, width_, width_}; }
+  // Brings in the other ranks' shares, and returns the op that adds up this rank's rows of them.
+  kernels::AddNorm Collect(const float* weight, kernels::Bf16* out);
   Activations AddAndNorm(const float* weight, kernels::Bf16* out);
 
   kernels::Device& device_;

@@ -28,7 +28,8 @@ Activations BiasedLinear::WithoutBias(kernels::Device& device, Activations in, A
 
 Activations BiasedLinear::operator()(kernels::Device& device, Activations in, Activations out,
                                      Gelu gelu) const {
-  device.Run(kernels::AddBias{WithoutBias(device, in, out), bias_, gelu});
+  device.Run(kernels::Fused{kernels::Linear{kernels::Phase::kPrefill, in, weight_, out},
+                            kernels::AddBias{out, bias_, gelu}});
   return out;
 }
 

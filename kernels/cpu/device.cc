@@ -37,6 +37,13 @@ void RunOp(const T& op, Context& context) {
   });
 }
 
+template <class First, class Second>
+void RunOp(const Fused<First, Second>& op, Context& context) {
+  Run(op.first, context);
+  context.shared().Reset();
+  Run(op.second, context);
+}
+
 class PassedFence : public Fence {
  public:
   absl::StatusOr<bool> Reached() override { return true; }

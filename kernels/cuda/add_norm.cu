@@ -2,6 +2,7 @@
 
 #include "kernels/cuda/enqueue.h"
 #include "kernels/cuda/warp.h"
+#include "kernels/linear.h"
 
 namespace mekong::kernels::cuda {
 namespace {
@@ -65,6 +66,16 @@ void Enqueue(const AddNorm& op, Stream& stream) {
   const int threads = min(kMaxThreads, RoundUp(op.out.columns / 8, kWarpSize));
   stream.Launch(AddNormKernel, {dim3(op.out.rows), threads, sizeof(float) * (kWarpSize + op.out.columns)},
                 op);
+}
+
+void Enqueue(const Fused<AddNorm, Linear>& op, Stream& stream) {
+  Enqueue(op.first, stream);
+  Enqueue(op.second, stream);
+}
+
+void Enqueue(const Fused<AddNorm, LinearToFloat>& op, Stream& stream) {
+  Enqueue(op.first, stream);
+  Enqueue(op.second, stream);
 }
 
 }  // namespace mekong::kernels::cuda

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/stream.h"
+#include "kernels/fused.h"
 #include "kernels/op_names.h"
 #include "kernels/types.h"
 
@@ -14,6 +15,9 @@ void Enqueue(const Attention& op, Stream& stream);
 void Enqueue(const Embed& op, Stream& stream);
 void Enqueue(const Experts& op, Stream& stream);
 void Enqueue(const FindCutoff& op, Stream& stream);
+void Enqueue(const Fused<AddNorm, LinearOf<Bf16>>& op, Stream& stream);
+void Enqueue(const Fused<AddNorm, LinearOf<float>>& op, Stream& stream);
+void Enqueue(const Fused<LinearOf<Bf16>, AddBias>& op, Stream& stream);
 void Enqueue(const GatedDelta& op, Stream& stream);
 void Enqueue(const LinearOf<Bf16>& op, Stream& stream);
 void Enqueue(const LinearOf<float>& op, Stream& stream);

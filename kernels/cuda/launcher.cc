@@ -123,7 +123,9 @@ void Launcher::Run(const Op& op) {
   nvtxRangePushA(std::visit([](const auto& chosen) { return NameOf(chosen); }, op));
   Dispatch(op, *this);
   nvtxRangePop();
-  follows_projection_ = std::holds_alternative<Linear>(op) && launches_ > launches_before;
+  const bool projects =
+      std::holds_alternative<Linear>(op) || std::holds_alternative<Fused<AddNorm, Linear>>(op);
+  follows_projection_ = projects && launches_ > launches_before;
 }
 
 absl::Status Launcher::Reserve(absl::FunctionRef<void()> work, absl::FunctionRef<void()> before_moving) {

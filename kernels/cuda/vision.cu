@@ -4,6 +4,7 @@
 
 #include "kernels/cuda/enqueue.h"
 #include "kernels/cuda/tiles.h"
+#include "kernels/linear.h"
 
 namespace mekong::kernels::cuda {
 namespace {
@@ -76,6 +77,11 @@ void Enqueue(const AddBias& op, Stream& stream) {
                 : op.gelu == Gelu::kErf ? AddBiasKernel<Gelu::kErf>
                                         : AddBiasKernel<Gelu::kNone>,
                 {dim3(blocks), kBiasThreads}, op);
+}
+
+void Enqueue(const Fused<Linear, AddBias>& op, Stream& stream) {
+  Enqueue(op.first, stream);
+  Enqueue(op.second, stream);
 }
 
 }  // namespace mekong::kernels::cuda

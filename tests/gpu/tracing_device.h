@@ -68,6 +68,10 @@ class TracingDevice final : public kernels::Device {
   void Note(const kernels::GatedDelta& op);
   template <class Out>
   void Note(const kernels::LinearOf<Out>& op);
+  template <class First, class Second>
+  void Note(const kernels::Fused<First, Second>& op) {
+    Note(op.first), Note(op.second);
+  }
   void Note(const auto& /*other*/) {}
 
   std::unique_ptr<kernels::Device> device_;
