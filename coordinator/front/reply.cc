@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "absl/time/clock.h"
-#include "coordinator/cluster/metrics.h"
+#include "coordinator/front/metrics.h"
 #include "coordinator/text/utf8.h"
 
 namespace mekong::coordinator {

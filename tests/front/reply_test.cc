@@ -11,7 +11,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "coordinator/cluster/metrics.h"
+#include "coordinator/front/metrics.h"
 #include "coordinator/text/json.h"
 
 namespace mekong::coordinator {

@@ -1,4 +1,4 @@
-#include "coordinator/cluster/prometheus_metrics.h"
+#include "coordinator/metrics/prometheus_metrics.h"
 
 #include <prometheus/counter.h>
 #include <prometheus/gauge.h>

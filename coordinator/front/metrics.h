@@ -1,4 +1,4 @@
-// What a server reports to Prometheus.
+// What the fronts tell the metrics, and ask of them.
 #pragma once
 
 #include <optional>
@@ -20,7 +20,7 @@ struct RequestRecord {
   int accepted_draft_tokens = 0;
 };
 
-// The fronts' side of the metrics. Any thread may call it.
+// Any thread may call it.
 class Metrics {
  public:
   virtual ~Metrics() = default;

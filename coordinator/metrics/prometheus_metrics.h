@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "coordinator/cluster/membership.h"
-#include "coordinator/cluster/metrics.h"
 #include "coordinator/engine/stats.h"
+#include "coordinator/front/metrics.h"
 
 namespace mekong::coordinator {
 
