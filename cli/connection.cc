@@ -35,7 +35,11 @@ void AddConnectionFlags(CLI::App& app, ConnectionOptions& options) {
   app.add_option("--api-key-file", options.api_key_file, "Its API key, if not in MEKONG_API_KEY");
   app.add_flag("--tls", options.client.tls, "It speaks TLS");
   app.add_option("--tls-ca", options.tls_ca, "It speaks TLS, with a certificate that this PEM file signs");
-  AddModelFlags(app, options.server)->excludes(server);
+  CLI::Option* model = AddModelFlags(app, options.server)->excludes(server);
+  // A running server would not heed them.
+  for (CLI::Option* option : app.get_options()) {
+    if (option != model && option->get_group() == model->get_group()) option->needs(model);
+  }
 }
 
 absl::StatusOr<Connection> Connect(ConnectionOptions options) {

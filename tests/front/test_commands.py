@@ -48,8 +48,9 @@ def test_generate_continues_raw_text(server):
         (["fox " * 5000], b"", "maximum context length"),
         (["--top-p", 7, SUM], b"", "top_p"),
         (["--model", "demo", SUM], b"", "excludes"),
+        (["--tp", 2, SUM], b"", "--tp requires --model"),
     ],
-    ids=["empty", "utf-16", "long", "top-p", "model"],
+    ids=["empty", "utf-16", "long", "top-p", "model", "tp"],
 )
 def test_an_error_is_one_line(server, arguments, input, cause):
     status, output, errors = run(MEKONG, "generate", "--server", server.grpc_address, *arguments, input=input)
