@@ -192,7 +192,7 @@ void RequestHandle::EndChoice(int choice) const {
 void RequestHandle::SetPaused(bool paused) const {
   const auto loop = loop_.lock();
   if (loop == nullptr) return;
-  loop->Post([id = id_, paused](Scheduler& scheduler) { scheduler.SetPaused(id, paused); });
+  loop->Post([id = id_, paused](Scheduler& scheduler) { scheduler.SetPaused(id, paused, absl::Now()); });
 }
 
 Engine::Engine(const EngineOptions& options, WorkerGroup& workers)

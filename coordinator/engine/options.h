@@ -29,6 +29,8 @@ struct EngineOptions {
   // Drafts in every step, at most limits.max_drafts. Unset, they follow acceptance and load.
   std::optional<int> speculate;
   int max_open_requests = 4096;
+  // When that many are open, one whose client has read nothing for this long loses its place.
+  absl::Duration max_pause = absl::Minutes(2);
   // How long a prompt may hold up the streams that are running.
   absl::Duration max_stall = absl::Milliseconds(100);
   // How long open requests wait for a lost group to form again.

@@ -66,7 +66,7 @@ class RequestSink {
   virtual void OnDelta(const ChoiceDelta& delta) = 0;
   // The last call, made exactly once for every accepted request: OK when all its choices have ended, else
   // CANCELLED, DEADLINE_EXCEEDED, UNAVAILABLE (no workers, or shutting down), RESOURCE_EXHAUSTED (the pool
-  // shrank) or INTERNAL (this request cannot be computed).
+  // shrank, or it was paused for long in a full queue) or INTERNAL (this request cannot be computed).
   virtual void OnEnd(const absl::Status& status, const Usage& usage) = 0;
 };
 

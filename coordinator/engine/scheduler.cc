@@ -115,8 +115,15 @@ void Scheduler::EndChoice(uint64_t id, int choice) {
   if (sequence.phase != Phase::kEnded) EndSequence(sequence);
 }
 
-void Scheduler::SetPaused(uint64_t id, bool paused) {
-  if (OpenRequest* request = Lookup(id)) roster_.SetPaused(*request, paused);
+void Scheduler::SetPaused(uint64_t id, bool paused, absl::Time now) {
+  OpenRequest* request = Lookup(id);
+  if (request == nullptr || request->paused == paused) return;
+  roster_.SetPaused(*request, paused);
+  if (paused) {
+    pauses_.emplace(request->paused_since = now, id);
+  } else {
+    pauses_.erase({request->paused_since, id});
+  }
 }
 
 void Scheduler::OnGroupFormed(const wire::PoolSize& pool) {
@@ -291,6 +298,7 @@ void Scheduler::End(OpenRequest& request, const absl::Status& status, bool forge
   if (forget || !options_.prefix_cache) roster_.Forget(request);
   if (!request.started) request.usage.cached_tokens = 0;
   deadlines_.erase({request.deadline, request.id});
+  pauses_.erase({request.paused_since, request.id});
   std::exchange(request.sink, nullptr)->OnEnd(status, request.usage);
   std::unique_ptr<OpenRequest> owner = std::move(requests_.extract(request.id).mapped());
   if (!in_flight_.empty()) in_flight_.back().ended.push_back(std::move(owner));
@@ -300,15 +308,26 @@ void Scheduler::Expire(absl::Time now) {
   while (!deadlines_.empty() && deadlines_.begin()->first <= now) {
     Abort(deadlines_.begin()->second, absl::DeadlineExceededError("the request's deadline has passed"));
   }
+  while (NextEviction() <= now) {
+    Abort(pauses_.begin()->second, absl::ResourceExhaustedError(absl::StrCat(
+                                       "the queue was full, and the client had read nothing for ",
+                                       absl::FormatDuration(options_.max_pause))));
+  }
   if (now >= give_up_at_) {
     AbortAll(absl::UnavailableError(absl::StrCat("a worker was lost, and none replaced it in ",
                                                  absl::FormatDuration(options_.recovery_timeout))));
   }
 }
 
+absl::Time Scheduler::NextEviction() const {
+  if (pauses_.empty() || requests_.size() < options_.max_open_requests) return absl::InfiniteFuture();
+  return pauses_.begin()->first + options_.max_pause;
+}
+
 absl::Time Scheduler::NextExpiry() const {
   if (requests_.empty()) return absl::InfiniteFuture();
-  return deadlines_.empty() ? give_up_at_ : std::min(give_up_at_, deadlines_.begin()->first);
+  const absl::Time deadline = deadlines_.empty() ? absl::InfiniteFuture() : deadlines_.begin()->first;
+  return std::min({deadline, NextEviction(), give_up_at_});
 }
 
 EngineStats Scheduler::Stats() const {

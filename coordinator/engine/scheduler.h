@@ -38,7 +38,7 @@ class Scheduler {
   void Abort(uint64_t id, const absl::Status& status);
   void AbortAll(const absl::Status& status);
   void EndChoice(uint64_t id, int choice);
-  void SetPaused(uint64_t id, bool paused);
+  void SetPaused(uint64_t id, bool paused, absl::Time now);
 
   void OnGroupFormed(const wire::PoolSize& pool);
   void OnGroupLost(absl::Time now);
@@ -67,6 +67,7 @@ class Scheduler {
   void FitToPool(OpenRequest& request);
   int ChooseDrafts(int batch);
   Sequence* NextSuspect();
+  absl::Time NextEviction() const;
 
   void Complete(const Task& task, const wire::SlotOutput* output);
   void Start(Sequence& sequence);
@@ -84,6 +85,7 @@ class Scheduler {
 
   absl::btree_map<uint64_t, std::unique_ptr<OpenRequest>> requests_;
   absl::btree_set<std::pair<absl::Time, uint64_t>> deadlines_;
+  absl::btree_set<std::pair<absl::Time, uint64_t>> pauses_;  // by when they began
   std::deque<StepInFlight> in_flight_;
   absl::btree_set<Sequence*, ByRank> suspects_;
 

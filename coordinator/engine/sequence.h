@@ -26,6 +26,7 @@ struct OpenRequest : EngineRequest {
   int uncached_tokens = 0;  // of the prompt, on arrival
   bool started = false;     // it has drawn a token
   bool paused = false;
+  absl::Time paused_since;
 
   CacheKey Key() const { return {cache_salt, prompt, media}; }
   int PromptLength() const { return prompt.size(); }

@@ -41,7 +41,7 @@ class Scenario {
       }
       if (!OneIn(4)) sim_.Step();
     }
-    for (const StreamPtr& stream : streams_) sim_.scheduler.SetPaused(stream->id, false);
+    for (const StreamPtr& stream : streams_) sim_.scheduler.SetPaused(stream->id, false, sim_.now);
     sim_.RunUntilIdle();
     for (const StreamPtr& stream : streams_) Check(*stream);
     const EngineStats stats = sim_.stats();
@@ -103,7 +103,7 @@ class Scenario {
   }
 
   void Disturb(const Stream& stream) {
-    if (OneIn(2)) return sim_.scheduler.SetPaused(stream.id, OneIn(2));
+    if (OneIn(2)) return sim_.scheduler.SetPaused(stream.id, OneIn(2), sim_.now);
     if (OneIn(2)) return sim_.scheduler.Abort(stream.id, absl::CancelledError());
     const int choice = Below(stream.request.choices);
     if (stream.replies[choice].empty()) return;

@@ -130,16 +130,37 @@ TEST(Scheduler, APausedRequestStopsAndGivesUpItsSlot) {
   Simulation sim(FakeOptions(/*slots=*/1));
   const StreamPtr paused = sim.Submit(Ask(Text(1, 100), 200));
   sim.Steps(5);
-  sim.scheduler.SetPaused(paused->id, true);
+  sim.scheduler.SetPaused(paused->id, true, sim.now);
   sim.RunUntilIdle();
   const Tokens so_far = paused->replies[0];
   EXPECT_LT(so_far.size(), 40);
   EXPECT_TRUE(sim.Serve(Ask(Text(2, 100), 50))->EqualsAlone());
   sim.RunUntilIdle();
   EXPECT_EQ(paused->replies[0], so_far);
-  sim.scheduler.SetPaused(paused->id, false);
+  sim.scheduler.SetPaused(paused->id, false, sim.now);
   sim.RunUntilIdle();
   EXPECT_TRUE(paused->EqualsAlone());
+}
+
+TEST(Scheduler, ALongPauseEndsOnlyWhenTheQueueIsFull) {
+  EngineOptions options = FakeOptions();
+  options.max_open_requests = 3;
+  Simulation sim(options);
+  const StreamPtr resumed = sim.Submit(Ask(Text(1, 100), 200)), stalled = sim.Submit(Ask(Text(2, 100), 200));
+  sim.Steps(5);
+  for (const StreamPtr& stream : {resumed, stalled}) sim.scheduler.SetPaused(stream->id, true, sim.now);
+  sim.scheduler.SetPaused(resumed->id, false, sim.now);
+  EXPECT_EQ(sim.scheduler.NextExpiry(), absl::InfiniteFuture());
+
+  const StreamPtr last = sim.Submit(Ask(Text(3, 100), 200));
+  EXPECT_EQ(sim.scheduler.NextExpiry(), sim.now + options.max_pause);
+  sim.scheduler.Expire(sim.now + options.max_pause - absl::Seconds(1));
+  EXPECT_FALSE(stalled->status);
+  sim.scheduler.Expire(sim.now + options.max_pause);
+  EXPECT_TRUE(absl::IsResourceExhausted(stalled->status.value_or(absl::OkStatus())));
+  sim.RunUntilIdle();
+  EXPECT_TRUE(resumed->EqualsAlone());
+  EXPECT_TRUE(last->EqualsAlone());
 }
 
 TEST(Scheduler, ChoicesShareOnePrefill) {
