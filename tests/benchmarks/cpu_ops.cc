@@ -12,6 +12,7 @@
 #include "absl/strings/str_format.h"
 #include "kernels/cpu/device.h"
 #include "tests/benchmarks/limits.h"
+#include "tests/kernels/random_rows.h"
 
 namespace mekong::benchmarks {
 namespace {
@@ -21,7 +22,10 @@ using namespace kernels;
 constexpr int64_t kColdBytes = 512 << 20;
 
 Phase PhaseOf(int rows) { return rows >= 256 ? Phase::kPrefill : Phase::kDecode; }
-const char* NameOf(WeightFormat format) { return format == kFp8Format ? "FP8" : "bf16"; }
+
+Work ProductWork(WeightFormat format, double bytes, double operations) {
+  return format.integer() ? Work{.bytes = bytes, .int8_ops = operations} : Work{bytes, operations};
+}
 
 // Owns the memory of a group of rows of the table.
 class Bench {
@@ -30,13 +34,14 @@ class Bench {
     std::vector<Weight> weights;
     for (const int rows : {1, 4, 16, 64, 512}) {
       const std::string row_name =
-          absl::StrFormat("Linear %s %s x %d rows", name, NameOf(shape.format), rows);
+          absl::StrFormat("Linear %s %s x %d rows", name, FormatName(shape.format), rows);
       if (!Wanted(row_name)) continue;
       while (weights.size() * device_->WeightBytes(shape) < kColdBytes)
         weights.push_back(RandomWeight(shape));
       Linear op = {PhaseOf(rows), Random<Bf16>(rows, shape.columns), {}, Random<Bf16>(rows, shape.outputs())};
       Time(row_name, weights.size(), rows,
-           {1.0 * device_->WeightBytes(shape), 2.0 * rows * shape.rows * shape.columns}, [&](int i) {
+           ProductWork(shape.format, device_->WeightBytes(shape), 2.0 * rows * shape.rows * shape.columns),
+           [&](int i) {
              op.weight = weights[i];
              device_->Run(op);
            });
@@ -47,7 +52,7 @@ class Bench {
     constexpr int kHidden = 2048, kWidth = 512, kExperts = 256, kPerToken = 8;
     Experts op = {.per_token = kPerToken, .renormalize = true};
     for (const int rows : {1, 4, 16, 512, 2048}) {
-      const std::string name = absl::StrFormat("Experts %s x %d rows", NameOf(format), rows);
+      const std::string name = absl::StrFormat("Experts %s x %d rows", FormatName(format), rows);
       if (!Wanted(name)) continue;
       if (op.up.data == nullptr) {
         op.up = RandomWeight({2 * kWidth, kHidden, kExperts, true, format});
@@ -66,7 +71,8 @@ class Bench {
       op.in = Random<Bf16>(rows, kHidden);
       op.out = Random<Bf16>(rows, kHidden);
       Time(name, runs, rows,
-           {(experts_read / runs + 1) * expert_bytes, 6.0 * rows * (kPerToken + 1) * kHidden * kWidth},
+           ProductWork(format, (experts_read / runs + 1) * expert_bytes,
+                       6.0 * rows * (kPerToken + 1) * kHidden * kWidth),
            [&](int run) {
              op.router = router.Rows(run * rows, rows);
              device_->Run(op);
@@ -169,16 +175,15 @@ class Bench {
   Weight RandomWeight(const WeightShape& shape) {
     constexpr int kRows = 64;
     const Weight weight = {shape, Allocate<std::byte>(device_->WeightBytes(shape))};
-    void* values = Random<Bf16>(kRows, shape.columns).data;
-    if (shape.format == kFp8Format) {
-      // Normal numbers, with the largest code at four deviations, have one denormal code in 9,000.
-      std::generate_n(static_cast<uint8_t*>(values), kRows * shape.columns,
-                      [&] { return random_() % 9000 == 0 ? 1 : 8 + random_() % 119; });
-    }
-    const std::vector<uint32_t> scales(kRows * shape.scale_words(), BitCast<uint32_t>(1e-4f));
+    const RandomRows rows(shape.format, kRows, shape.columns, random_);
+    // In FP8, normal numbers with the largest code at four deviations have one denormal code in 9,000.
+    std::vector<uint8_t> fp8(kRows * shape.columns);
+    std::ranges::generate(fp8, [&] { return random_() % 9000 == 0 ? 1 : 8 + random_() % 119; });
     for (int matrix = 0; matrix < shape.count; ++matrix) {
       for (int row = 0; row < shape.rows; row += kRows) {
-        device_->Pack(weight, {matrix, row, std::min(kRows, shape.rows - row), values, scales.data()});
+        WeightRows piece = rows.For({matrix, row, std::min(kRows, shape.rows - row)});
+        if (shape.format == kFp8Format) piece.values = fp8.data();
+        device_->Pack(weight, piece);
       }
     }
     return weight;
@@ -216,11 +221,13 @@ class Bench {
 
   std::unique_ptr<Device> device_ = cpu::MakeDevice(absl::GetFlag(FLAGS_threads));
   std::vector<Buffer> buffers_;
-  std::minstd_rand random_;
+  std::mt19937 random_;
 };
 
 void Main() {
-  for (const WeightFormat format : {kBf16Format, kFp8Format}) {
+  std::vector formats = {kBf16Format, kFp8Format};
+  std::ranges::copy(kIntegerFormats, std::back_inserter(formats));
+  for (const WeightFormat format : formats) {
     Bench().Linears("up", {.rows = 7168, .columns = 1024, .swiglu = true, .format = format});
     Bench().Linears("down", {.rows = 1024, .columns = 3584, .format = format});
     Bench().Mixtures(format);

@@ -6,6 +6,7 @@
 #include <chrono>
 #include <cmath>
 #include <cstring>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -63,6 +64,30 @@ double MultiplyInRegisters(float seed) {
   return 2.0 * kRounds * kChains * hn::MaxLanes(kF32) * (HWY_NATIVE_DOT_BF16 ? 2 : 1);
 }
 
+// Likewise with bytes. Without a dot product, pairs are multiplied and then summed in 16 bits.
+double MultiplyBytesInRegisters(float seed) {
+  constexpr bool kDots = HWY_ARCH_X86 ? HWY_TARGET <= HWY_AVX3_DL : HWY_TARGET == HWY_NEON_BF16;
+  constexpr hn::ScalableTag<std::conditional_t<kDots, int32_t, int16_t>> kSums;
+  constexpr hn::ScalableTag<uint8_t> kU8;
+  constexpr int kChains = HWY_REGISTERS * 3 / 4, kRounds = 1 << 18;
+  const auto factor = hn::Set(hn::ScalableTag<int8_t>(), seed);
+  const auto add = [&](auto sum) HWY_ATTR {
+    if constexpr (kDots) {
+      return hn::SumOfMulQuadAccumulate(hn::DFromV<decltype(sum)>(), hn::BitCast(kU8, factor), factor, sum);
+    } else {
+      return sum + hn::SatWidenMulPairwiseAdd(hn::DFromV<decltype(sum)>(), hn::BitCast(kU8, sum), factor);
+    }
+  };
+  hn::Vec<decltype(kSums)> sums[kChains];
+  HWY_UNROLL(24) for (int i = 0; i < kChains; ++i) sums[i] = hn::Set(kSums, seed + i);
+  for (int round = 0; round < kRounds; ++round) {
+    HWY_UNROLL(24) for (auto& sum : sums) sum = add(sum);
+  }
+  HWY_UNROLL(24) for (int i = 1; i < kChains; ++i) sums[0] += sums[i];
+  hwy::PreventElision(hn::ReduceSum(kSums, sums[0]));
+  return 2.0 * kRounds * kChains * hn::MaxLanes(kU8);
+}
+
 }  // namespace
 }  // namespace mekong::benchmarks::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -79,6 +104,7 @@ namespace {
 
 HWY_EXPORT(ReadAll);
 HWY_EXPORT(MultiplyInRegisters);
+HWY_EXPORT(MultiplyBytesInRegisters);
 
 double Seconds(absl::FunctionRef<void()> job) {
   const auto start = std::chrono::steady_clock::now();
@@ -104,32 +130,41 @@ double MeasureBandwidth(kernels::cpu::ThreadPool& pool) {
          });
 }
 
-double MeasureFlops(kernels::cpu::ThreadPool& pool) {
-  std::vector<double> flops(8 * pool.threads());
-  const double seconds = Seconds([&] {
-    pool.Run(flops.size(),
-             [&](int64_t i, int) { flops[i] = HWY_DYNAMIC_DISPATCH(MultiplyInRegisters)(0.7f + i); });
-  });
-  return flops[0] * flops.size() / seconds;
+double MeasureRate(kernels::cpu::ThreadPool& pool, absl::FunctionRef<double(float seed)> multiply) {
+  std::vector<double> done(8 * pool.threads());
+  const double seconds =
+      Seconds([&] { pool.Run(done.size(), [&](int64_t i, int) { done[i] = multiply(0.7f + i); }); });
+  return done[0] * done.size() / seconds;
 }
 
-// In a second.
-struct Limits {
-  double bytes = 0;
-  double flops = 0;
-};
+Limits Higher(const Limits& a, const Limits& b) {
+  return {std::max(a.bytes, b.bytes), std::max(a.flops, b.flops), std::max(a.int8_ops, b.int8_ops)};
+}
+
+}  // namespace
 
 Limits MeasureLimits() {
   kernels::cpu::ThreadPool pool(absl::GetFlag(FLAGS_threads));
+  const auto floats = [](float seed) { return HWY_DYNAMIC_DISPATCH(MultiplyInRegisters)(seed); };
+  const auto bytes = [](float seed) { return HWY_DYNAMIC_DISPATCH(MultiplyBytesInRegisters)(seed); };
   Limits limits;
   for (int run = 0; run < 3; ++run) {
-    limits.flops = std::max(limits.flops, MeasureFlops(pool));
-    limits.bytes = std::max(limits.bytes, MeasureBandwidth(pool));
+    limits = Higher(limits, {MeasureBandwidth(pool), MeasureRate(pool, floats), MeasureRate(pool, bytes)});
   }
   return limits;
 }
 
-}  // namespace
+double Floor(const Work& work, const Limits& limits) {
+  return std::max(work.bytes / limits.bytes, work.flops / limits.flops + work.int8_ops / limits.int8_ops);
+}
+
+std::string Bound(const Work& work, const Limits& limits) {
+  if (work.bytes / limits.bytes >= Floor(work, limits))
+    return absl::StrFormat("%.1f GB/s", limits.bytes / 1e9);
+  return work.int8_ops / limits.int8_ops > work.flops / limits.flops
+             ? absl::StrFormat("%.0f GOP/s", limits.int8_ops / 1e9)
+             : absl::StrFormat("%.0f GFLOP/s", limits.flops / 1e9);
+}
 
 void Start(int argc, char** argv) {
   absl::ParseCommandLine(argc, argv);
@@ -167,8 +202,8 @@ void Report(const std::string& name, Work work, absl::FunctionRef<void()> job,
       total += seconds;
     }
     const Limits after = MeasureLimits();
-    round.limits = {std::max(before.bytes, after.bytes), std::max(before.flops, after.flops)};
-    round.floor = std::max(work.bytes / round.limits.bytes, work.flops / round.limits.flops);
+    round.limits = Higher(before, after);
+    round.floor = Floor(work, round.limits);
     before = after;
   }
   std::ranges::sort(rounds, {}, [](const Round& round) { return round.floor / round.seconds; });
@@ -176,15 +211,12 @@ void Report(const std::string& name, Work work, absl::FunctionRef<void()> job,
 
   static bool first = true;
   if (std::exchange(first, false)) {
-    absl::PrintF("%s, %d threads\n%-38s %9s %9s %9s %6s  %s\n",
+    absl::PrintF("%s, %d threads\n%-44s %9s %9s %9s %6s  %s\n",
                  hwy::TargetName(hwy::SupportedAndGeneratedTargets().front()), absl::GetFlag(FLAGS_threads),
                  "", "tokens/s", "ms", "floor ms", "share", "of");
   }
-  absl::PrintF("%-38s %9.1f %9.3f %9.3f %5.0f%%  %s\n", name, work.tokens / seconds, seconds * 1e3,
-               floor * 1e3, 100 * floor / seconds,
-               work.bytes / limits.bytes > work.flops / limits.flops
-                   ? absl::StrFormat("%.1f GB/s", limits.bytes / 1e9)
-                   : absl::StrFormat("%.0f GFLOP/s", limits.flops / 1e9));
+  absl::PrintF("%-44s %9.1f %9.3f %9.3f %5.0f%%  %s\n", name, work.tokens / seconds, seconds * 1e3,
+               floor * 1e3, 100 * floor / seconds, Bound(work, limits));
 }
 
 }  // namespace mekong::benchmarks

@@ -19,8 +19,22 @@ struct Work {
   double bytes = 0;  // read from memory
   double flops = 0;  // of bf16 products
   int tokens = 0;
-  int times = 1;  // that one run of the job does all this
+  int times = 1;        // that one run of the job does all this
+  double int8_ops = 0;  // of products by integer weights
 };
+
+// In a second.
+struct Limits {
+  double bytes = 0;
+  double flops = 0;
+  double int8_ops = 0;
+};
+
+Limits MeasureLimits();
+// Seconds: for the bytes or for the arithmetic, whichever is longer.
+double Floor(const Work& work, const Limits& limits);
+// The limit that counts most in that, such as "81.2 GB/s".
+std::string Bound(const Work& work, const Limits& limits);
 
 // Parses the flags, and applies --instructions.
 void Start(int argc, char** argv);

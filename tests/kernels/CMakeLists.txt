@@ -1,3 +1,5 @@
+mekong_library(random_rows SOURCES random_rows.cc)
+
 # Each backend's program links this suite and defines MakeTestDevice.
 add_library(mekong_op_suite OBJECT
   attention_test.cc
@@ -11,7 +13,7 @@ add_library(mekong_op_suite OBJECT
   sampling_test.cc
   vision_test.cc
 )
-target_link_libraries(mekong_op_suite PUBLIC mekong_base GTest::gmock)
+target_link_libraries(mekong_op_suite PUBLIC mekong_random_rows GTest::gmock)
 target_compile_options(mekong_op_suite PRIVATE -O1)
 
 mekong_test(cpu_ops SOURCES cpu_main.cc cpu_threads_test.cc DEPS mekong_op_suite mekong_kernels_cpu)

@@ -1,6 +1,8 @@
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <numeric>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -22,16 +24,22 @@ struct Mixture {
   int width = 128;
   int shared_width = 128;
   bool bf16_shared = false;
+  std::optional<WeightFormat> down_format;
 };
 
 class ExpertsTest : public OpTest, public testing::WithParamInterface<PhaseAndFormat> {
  protected:
+  void SetUp() override {
+    OpTest::SetUp();
+    if (!IsSkipped() && Lacks(device(), std::get<1>(GetParam()))) GTEST_SKIP();
+  }
+
   void Prepare(const Mixture& mixture) {
     mixture_ = mixture;
     const WeightFormat format = std::get<1>(GetParam());
     const WeightFormat shared_format = mixture.bf16_shared ? kBf16Format : format;
     up_ = RandomWeight({2 * mixture.width, kHidden, mixture.held, true, format});
-    down_ = RandomWeight({kHidden, mixture.width, mixture.held, false, format});
+    down_ = RandomWeight({kHidden, mixture.width, mixture.held, false, mixture.down_format.value_or(format)});
     shared_up_ = RandomWeight({2 * mixture.shared_width, kHidden, 1, true, shared_format});
     shared_down_ = RandomWeight({kHidden, mixture.shared_width, 1, false, shared_format});
     in_ = ToFloats(NormalBf16(mixture.rows * kHidden));
@@ -52,14 +60,19 @@ class ExpertsTest : public OpTest, public testing::WithParamInterface<PhaseAndFo
     return ToFloats(Download(out));
   }
 
-  std::vector<float> ReferenceRow(int row) {
-    std::vector<float> sum(kHidden);
+  // Adds to `sum`, and to the `variances` that integer weights allow it.
+  void AddReferenceRow(int row, float* sum, float* variances) {
+    const float* in = &in_[row * kHidden];
     const auto add = [&](double weight, const TestWeight& up, const TestWeight& down, int matrix) {
-      const std::vector<float> hidden =
-          ToFloats(ToBf16s(ReferenceLinear(&in_[row * kHidden], up, Rounds(up), matrix)));
+      const std::vector<float> hidden = ToFloats(ToBf16s(ReferenceLinear(in, up, Rounds(up), matrix)));
       std::vector<float> out = ReferenceLinear(hidden.data(), down, Rounds(down), matrix);
       if (IsCuda(device())) out = ToFloats(ToBf16s(out));
       for (int i = 0; i < kHidden; ++i) sum[i] += weight * out[i];
+
+      std::vector<float> of_hidden = OutputVariances(in, InputVariances(in, up), up, matrix);
+      std::ranges::transform(of_hidden, InputVariances(hidden.data(), down), of_hidden.begin(), std::plus());
+      const std::vector<float> of_out = OutputVariances(hidden.data(), of_hidden, down, matrix);
+      for (int i = 0; i < kHidden; ++i) variances[i] += weight * weight * of_out[i];
     };
 
     const float* logits = Logits(row);
@@ -76,15 +89,16 @@ class ExpertsTest : public OpTest, public testing::WithParamInterface<PhaseAndFo
         add(std::exp(double{logits[order[i]]}) / total, up_, down_, matrix);
     }
     add(ReferenceSigmoid(logits[mixture_.experts]), shared_up_, shared_down_, 0);
-    return sum;
   }
 
   void ExpectReference() {
-    std::vector<float> expected;
-    for (int row = 0; row < mixture_.rows; ++row)
-      std::ranges::copy(ReferenceRow(row), std::back_inserter(expected));
+    std::vector<float> expected(mixture_.rows * kHidden), variances(expected.size());
+    for (int row = 0; row < mixture_.rows; ++row) {
+      AddReferenceRow(row, &expected[row * kHidden], &variances[row * kHidden]);
+    }
     // The absolute part allows for hidden values that round the other way, which costs more in FP8.
-    EXPECT_TRUE(AllNear(RunRows(0, mixture_.rows), expected, Rounds(up_) ? 4e-2f : 4e-3f, 0x1p-8f));
+    EXPECT_TRUE(
+        AllNear(RunRows(0, mixture_.rows), expected, Rounds(up_) ? 4e-2f : 4e-3f, 0x1p-8f, variances));
   }
 
   void ExpectReference(const Mixture& mixture) {
@@ -144,6 +158,16 @@ TEST_P(ExpertsTest, RowDependsNeitherOnItsBatchNorOnNanBesideIt) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Experts, ExpertsTest, PhasesAndFormats(), PhaseAndFormatName);
+
+using IntegerExpertsTest = ExpertsTest;
+
+TEST_P(IntegerExpertsTest, MatchesReference) {
+  ExpectReference({.rows = 11, .experts = 3, .held = 2, .width = 64, .shared_width = 64});
+  ExpectReference(
+      {.rows = 1, .experts = 2, .held = 2, .width = 64, .shared_width = 0, .down_format = kQ6KFormat});
+}
+
+INSTANTIATE_TEST_SUITE_P(Experts, IntegerExpertsTest, PhasesAndIntegerFormats(), PhaseAndFormatName);
 
 }  // namespace
 }  // namespace mekong::kernels

@@ -6,15 +6,10 @@
 #include <thread>
 
 #include "absl/log/check.h"
+#include "tests/kernels/random_rows.h"
 
 namespace mekong::kernels {
 namespace {
-
-float DecodeE4m3(uint8_t code) {
-  const int exponent = code >> 3 & 15, mantissa = code & 7;
-  const float magnitude = exponent == 0 ? std::ldexp(mantissa, -9) : std::ldexp(8 + mantissa, exponent - 10);
-  return code & 0x80 ? -magnitude : magnitude;
-}
 
 template <class Agree>
 testing::AssertionResult Compare(const std::vector<float>& actual, const std::vector<float>& expected,
@@ -43,9 +38,10 @@ std::vector<Bf16> ToBf16s(const std::vector<float>& values) {
 }
 
 testing::AssertionResult AllNear(const std::vector<float>& actual, const std::vector<float>& expected,
-                                 float absolute, float relative) {
-  return Compare(actual, expected, [&](float got, float wanted) {
-    return got == wanted || std::abs(got - wanted) <= absolute + relative * std::abs(wanted);
+                                 float absolute, float relative, const std::vector<float>& variances) {
+  return Compare(actual, expected, [&](float got, const float& wanted) {
+    const float noise = variances.empty() ? 0 : 6 * std::sqrt(variances[&wanted - expected.data()]);
+    return got == wanted || std::abs(got - wanted) <= absolute + relative * std::abs(wanted) + noise;
   });
 }
 
@@ -78,36 +74,13 @@ std::vector<float> OpTest::Normal(int64_t count, float deviation, float mean) {
 }
 
 TestWeight OpTest::RandomWeight(const WeightShape& shape) {
-  const int64_t count = int64_t{shape.count} * shape.rows * shape.columns;
-  const float deviation = 1 / std::sqrt(std::max(shape.columns, 1));
-  const bool fp8 = shape.format == kFp8Format;
-  TestWeight result = {.weight = {shape, Allocate(device_->WeightBytes(shape))}};
-
-  std::vector<Bf16> rounded;
-  std::vector<uint8_t> codes;
-  std::vector<float> scales;
-  if (fp8) {
-    // Every code but NaN is as likely, which gives them a deviation near 100. As in real weights, though,
-    // most columns have no denormal code.
-    scales = Normal(count / kScaleBlock, deviation / 400, deviation / 100);
-    for (int64_t i = 0; i < count; ++i) {
-      const int least = i % 16 == 0 || i % 16 == 7 ? 0 : 8;
-      codes.push_back((least + random_() % (127 - least)) | (random_() & 0x80));
-      result.values.push_back(DecodeE4m3(codes[i]) * scales[i / kScaleBlock]);
-    }
-  } else {
-    rounded = NormalBf16(count, deviation);
-    result.values = ToFloats(rounded);
-  }
-
+  const RandomRows rows(shape.format, shape.count * shape.rows, shape.columns, random_);
+  TestWeight result = {{shape, Allocate(device_->WeightBytes(shape))}, rows.Values()};
   constexpr int kPiece = 37;
   for (int matrix = 0; matrix < shape.count; ++matrix) {
     for (int row = 0; row < shape.rows; row += kPiece) {
-      const int64_t first = (int64_t{matrix} * shape.rows + row) * shape.columns;
-      WeightRows piece = {.matrix = matrix, .first_row = row, .rows = std::min(kPiece, shape.rows - row)};
-      piece.values = fp8 ? static_cast<void*>(codes.data() + first) : rounded.data() + first;
-      piece.scales = fp8 ? reinterpret_cast<const uint32_t*>(scales.data()) + first / kScaleBlock : nullptr;
-      device_->Pack(result.weight, piece);
+      const WeightRows piece = {matrix, row, std::min(kPiece, shape.rows - row)};
+      device_->Pack(result.weight, rows.For(piece, matrix * shape.rows + row));
     }
   }
   return result;

@@ -28,9 +28,10 @@ std::vector<float> ToFloats(const std::vector<Bf16>& values);
 inline std::vector<float> ToFloats(std::vector<float> values) { return values; }
 std::vector<Bf16> ToBf16s(const std::vector<float>& values);
 
-// Each |actual - expected| is at most absolute + relative * |expected|. NaN fails.
+// Each |actual - expected| is at most absolute + relative * |expected|, plus six deviations of noise
+// where each value's `variances` are given. NaN fails.
 testing::AssertionResult AllNear(const std::vector<float>& actual, const std::vector<float>& expected,
-                                 float absolute, float relative);
+                                 float absolute, float relative, const std::vector<float>& variances = {});
 testing::AssertionResult SameBits(const std::vector<float>& actual, const std::vector<float>& expected);
 inline testing::AssertionResult SameBits(const std::vector<Bf16>& actual, const std::vector<Bf16>& expected) {
   return SameBits(ToFloats(actual), ToFloats(expected));
