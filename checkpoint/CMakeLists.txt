@@ -1,8 +1,14 @@
 mekong_library(checkpoint
   SOURCES checkpoint.cc config.cc generation_defaults.cc json_file.cc rope.cc safetensors.cc tensor_check.cc
           tensor_table.cc vision_config.cc weight_bytes.cc
-  DEPS mekong_model_proto mekong_planner absl::crc32c hwy::hwy nlohmann_json::nlohmann_json)
+          assumed_tensors.cc quantization_config.cc quantize.cc quantized_parts.cc stored_tensor.cc
+  DEPS mekong_encodings mekong_model_proto mekong_planner absl::crc32c nlohmann_json::nlohmann_json PkgConfig::pcre2)
 target_compile_options(mekong_checkpoint PRIVATE -O1)
+
+# The loops that every weight passes through.
+mekong_library(encodings SOURCES encoding.cc ggml_types.cc rounding.cc scaled_encodings.cc tensor_reader.cc DEPS hwy::hwy)
+target_compile_options(mekong_encodings PRIVATE -O3)
+target_compile_definitions(mekong_encodings PRIVATE $<TARGET_PROPERTY:mekong_kernels_cpu,INTERFACE_COMPILE_DEFINITIONS>)
 
 mekong_library(tokenizer_files SOURCES tokenizer_files.cc DEPS mekong_checkpoint simdjson::simdjson)
 mekong_library(grammar_codec SOURCES grammar_codec.cc DEPS mekong_tokenizer_files PkgConfig::zstd xgrammar)

@@ -35,6 +35,10 @@ absl::StatusOr<std::string> FingerprintOf(const StoredTensors& stored) {
 
 }  // namespace
 
+absl::StatusOr<StoredTensors> OpenTensors(const std::filesystem::path& folder) {
+  return OpenSafetensors(folder);
+}
+
 absl::StatusOr<Checkpoint> Open(const std::filesystem::path& folder, const OpenOptions& options) {
   ABSL_ASSIGN_OR_RETURN(Config config, ReadConfig(folder, options.rope_scaling));
   ABSL_ASSIGN_OR_RETURN(const StoredTensors stored, OpenTensors(folder));

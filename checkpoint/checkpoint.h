@@ -7,6 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "checkpoint/generation_defaults.h"
+#include "checkpoint/stored_tensor.h"
 #include "proto/model.pb.h"
 
 namespace mekong::checkpoint {
@@ -26,6 +27,9 @@ struct Checkpoint {
   GenerationDefaults defaults;
   std::string fingerprint;
 };
+
+// Its tensors, with their headers checked.
+absl::StatusOr<StoredTensors> OpenTensors(const std::filesystem::path& folder);
 
 // Reads the configs, and checks every tensor's header against them.
 absl::StatusOr<Checkpoint> Open(const std::filesystem::path& folder, const OpenOptions& options = {});

@@ -155,19 +155,6 @@ ModelShape ReadShape(const JsonObject& root, const JsonObject& text, const Famil
   return shape;
 }
 
-void ReadQuantization(const JsonObject& holder, Config& config) {
-  if (!holder.Has("quantization_config")) return;
-  const JsonObject quantization = holder.Object("quantization_config");
-  if (quantization.Text("quant_method") != "fp8") {
-    quantization.Refuse("quant_method", R"(Mekong supports only "fp8" in blocks of 128 by 128)");
-  }
-  quantization.Expect("activation_scheme", R"("dynamic")");
-  quantization.Expect("fmt", R"("e4m3")");
-  quantization.Expect("weight_block_size", "[128, 128]");
-  config.fp8 = true;
-  config.unquantized_modules = quantization.Texts("modules_to_not_convert");
-}
-
 }  // namespace
 
 absl::StatusOr<Config> ReadConfig(const std::filesystem::path& folder, std::string_view rope_scaling) {
@@ -177,8 +164,7 @@ absl::StatusOr<Config> ReadConfig(const std::filesystem::path& folder, std::stri
 
   RefuseVariants(text, family);
   Config config{.model_type = std::string(family.model_type), .shape = ReadShape(root, text, family)};
-  ReadQuantization(text, config);
-  ReadQuantization(root, config);
+  config.quantization = ReadQuantization(root);
   ABSL_RETURN_IF_ERROR(root.status());
 
   ABSL_ASSIGN_OR_RETURN(const JsonObject requested,

@@ -4,19 +4,18 @@
 #include <filesystem>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "absl/status/statusor.h"
+#include "checkpoint/quantization_config.h"
 #include "proto/model.pb.h"
 
 namespace mekong::checkpoint {
 
-// What the config claims. Whether the MTP head and the FP8 scales exist, only the tensors can tell.
+// What the config claims. Whether the MTP head and the scales exist, only the tensors can tell.
 struct Config {
   std::string model_type;
   wire::ModelShape shape;
-  bool fp8 = false;
-  std::vector<std::string> unquantized_modules;
+  QuantizationConfig quantization;
 };
 
 // Refuses, by name, any architecture or setting that Mekong would not honour. `rope_scaling` is as in

@@ -27,7 +27,7 @@ enum class Parameter {
 
   // Of GDN layers.
   kGdnIn,     // q, k, v and z rows, in the order of kernels::GatedDelta::in
-  kGdnGates,  // b and a rows, which stay bf16 in quantised checkpoints
+  kGdnGates,  // b and a rows
   kGdnConv,   // [taps, channels]
   kGdnALog,
   kGdnDtBias,

@@ -1,61 +1,30 @@
 #include "checkpoint/safetensors.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "checkpoint/encoding.h"
 #include "checkpoint/json_file.h"
-#include "hwy/base.h"
-#include "kernels/types.h"
-#include "kernels/weight.h"
+#include "checkpoint/quantized_parts.h"
 
 namespace mekong::checkpoint {
 namespace {
-
-using kernels::DivideUp;
-using kernels::kScaleBlock;
-using Type = StoredTensor::Type;
 
 constexpr int64_t kMaxOffset = int64_t{1} << 50;
 
 struct TypeInfo {
   std::string_view name;
-  Type type;
   int bytes;
+  std::shared_ptr<const Encoding> (*encoding)() = nullptr;  // the others are only parts of quantised weights
 };
-constexpr TypeInfo kTypes[] = {
-    {"BF16", Type::kBf16, 2}, {"F16", Type::kF16, 2}, {"F32", Type::kF32, 4}, {"F8_E4M3", Type::kFp8, 1}};
-
-int ElementBytes(Type type) { return std::ranges::find(kTypes, type, &TypeInfo::type)->bytes; }
-
-float FromE4m3(uint8_t bits) {
-  const int exponent = bits >> 3 & 15, mantissa = bits & 7;
-  if (exponent == 15 && mantissa == 7) return NAN;
-  const float magnitude = (exponent > 0 ? (8 + mantissa) << exponent : mantissa << 1) * 0x1p-10f;
-  return bits & 0x80 ? -magnitude : magnitude;
-}
-
-template <class Element, class Convert>
-absl::Status ReadAs(const StoredTensor& tensor, Span rows, Span columns, Convert convert, float* out) {
-  std::vector<Element> raw(rows.count * columns.count);
-  ABSL_RETURN_IF_ERROR(tensor.ReadRaw(rows, columns, raw.data()));
-  std::ranges::transform(raw, out, convert);
-  return absl::OkStatus();
-}
-
-absl::Status ReadUnscaled(const StoredTensor& tensor, Span rows, Span columns, float* out) {
-  switch (tensor.type) {
-    case Type::kBf16:
-      return ReadAs<kernels::Bf16>(tensor, rows, columns, [](auto x) { return kernels::ToFloat(x); }, out);
-    case Type::kF16:
-      return ReadAs<hwy::float16_t>(tensor, rows, columns, [](auto x) { return hwy::F32FromF16(x); }, out);
-    case Type::kFp8:
-      return ReadAs<uint8_t>(tensor, rows, columns, [](auto x) { return FromE4m3(x); }, out);
-    default:
-      return tensor.ReadRaw(rows, columns, out);
-  }
-}
+constexpr TypeInfo kTypes[] = {{"BF16", 2, Bf16Encoding},
+                               {"F16", 2, F16Encoding},
+                               {"F32", 4, F32Encoding},
+                               {"F8_E4M3", 1},
+                               {"I8", 1},
+                               {"I32", 4},
+                               {"I64", 8}};
 
 absl::StatusOr<std::string> ReadHeader(const File& file) {
   uint64_t length = 0;  // little-endian, as every host that we run on
@@ -72,9 +41,7 @@ absl::StatusOr<std::string> ReadHeader(const File& file) {
 
 // The tensor's offset counts from the end of the header.
 absl::StatusOr<StoredTensor> ReadEntry(const JsonObject& entry) {
-  StoredTensor tensor{.type = Type::kOther,
-                      .type_name = entry.Text("dtype"),
-                      .shape = entry.Integers("shape", 0, kMaxOffset)};
+  StoredTensor tensor{.type_name = entry.Text("dtype"), .shape = entry.Integers("shape", 0, kMaxOffset)};
   const std::vector<int64_t> offsets = entry.Integers("data_offsets", 0, kMaxOffset);
   if (offsets.size() != 2 || offsets[0] > offsets[1])
     entry.Refuse("data_offsets", "must be a start and an end");
@@ -84,7 +51,7 @@ absl::StatusOr<StoredTensor> ReadEntry(const JsonObject& entry) {
 
   const auto* known = std::ranges::find(kTypes, tensor.type_name, &TypeInfo::name);
   if (known == std::end(kTypes)) return tensor;
-  tensor.type = known->type;
+  if (known->encoding != nullptr) tensor.encoding = known->encoding();
   double bytes = known->bytes;  // cannot overflow, and is exact up to kMaxOffset
   for (const int64_t size : tensor.shape) bytes *= size;
   if (bytes != tensor.bytes) entry.Refuse("shape", absl::StrCat("its data has ", tensor.bytes, " bytes"));
@@ -144,53 +111,6 @@ absl::StatusOr<std::set<std::string>> ReadIndex(const std::filesystem::path& pat
 
 }  // namespace
 
-absl::Status StoredTensor::ReadRaw(Span rows, Span part, void* out) const {
-  const int64_t element = ElementBytes(type), row_bytes = columns() * element,
-                part_bytes = part.count * element;
-  const int64_t start = offset + rows.first * row_bytes + part.first * element;
-  if (part_bytes == row_bytes) return file->Read(start, rows.count * row_bytes, out);
-  for (int64_t row = 0; row < rows.count; ++row) {
-    ABSL_RETURN_IF_ERROR(
-        file->Read(start + row * row_bytes, part_bytes, static_cast<std::byte*>(out) + row * part_bytes));
-  }
-  return absl::OkStatus();
-}
-
-absl::StatusOr<std::vector<float>> StoredTensor::ReadFloats(Span rows, Span part) const {
-  std::vector<float> values(rows.count * part.count);
-  ABSL_RETURN_IF_ERROR(ReadUnscaled(*this, rows, part, values.data()));
-  if (scales == nullptr || values.empty()) return values;
-
-  ABSL_ASSIGN_OR_RETURN(const std::vector<float> factors, ReadScales(rows, part));
-  const int64_t blocks = factors.size() / rows.count;
-  for (int64_t row = 0; row < rows.count; ++row) {
-    for (int64_t i = 0; i < part.count; ++i) {
-      values[row * part.count + i] *= factors[row * blocks + (part.first % kScaleBlock + i) / kScaleBlock];
-    }
-  }
-  return values;
-}
-
-absl::StatusOr<std::vector<float>> StoredTensor::ReadScales(Span rows, Span part) const {
-  const int64_t first_block = part.first / kScaleBlock;
-  const Span blocks{first_block, DivideUp(part.first + part.count, kScaleBlock) - first_block};
-  // In a stack of experts, each starts a new row of blocks.
-  const int64_t height = shape[shape.size() - 2];
-  const auto block_row = [&](int64_t row) {
-    return row / height * DivideUp(height, kScaleBlock) + row % height / kScaleBlock;
-  };
-  const int64_t top = block_row(rows.first), bottom = block_row(rows.first + rows.count - 1);
-  std::vector<float> stored((bottom - top + 1) * blocks.count);
-  ABSL_RETURN_IF_ERROR(ReadUnscaled(*scales, {top, bottom - top + 1}, blocks, stored.data()));
-
-  std::vector<float> factors(rows.count * blocks.count);
-  for (int64_t row = 0; row < rows.count; ++row) {
-    std::copy_n(&stored[(block_row(rows.first + row) - top) * blocks.count], blocks.count,
-                &factors[row * blocks.count]);
-  }
-  return factors;
-}
-
 absl::StatusOr<std::set<std::string>> WeightFiles(const std::filesystem::path& folder, bool has_single) {
   if (IsNamed(folder / kIndexFile)) {
     ABSL_ASSIGN_OR_RETURN(std::set<std::string> listed, ReadIndex(folder / kIndexFile));
@@ -202,17 +122,13 @@ absl::StatusOr<std::set<std::string>> WeightFiles(const std::filesystem::path& f
       absl::StrCat(folder.string(), " has neither ", kWeightsFile, " nor ", kIndexFile));
 }
 
-absl::StatusOr<StoredTensors> OpenTensors(const std::filesystem::path& folder) {
+absl::StatusOr<StoredTensors> OpenSafetensors(const std::filesystem::path& folder) {
   ABSL_ASSIGN_OR_RETURN(const std::set<std::string> files,
                         WeightFiles(folder, IsNamed(folder / kWeightsFile)));
   StoredTensors tensors;
   for (const std::string& file : files) ABSL_RETURN_IF_ERROR(AddFile(folder / file, tensors));
-  for (auto& [name, tensor] : tensors) {
-    if (tensor.type != Type::kFp8) continue;
-    if (const auto scales = tensors.find(name + "_scale_inv"); scales != tensors.end()) {
-      tensor.scales = &scales->second;
-    }
-  }
+  ABSL_ASSIGN_OR_RETURN(const QuantizationConfig quantization, ReadQuantizationConfig(folder));
+  JoinQuantizedParts(quantization, tensors);
   return tensors;
 }
 

@@ -12,32 +12,17 @@
 namespace mekong::checkpoint {
 namespace {
 
-using Type = StoredTensor::Type;
-
-absl::Status Bad(std::string_view name, const StoredTensor& tensor, std::string_view problem) {
-  return absl::InvalidArgumentError(
-      absl::StrCat(tensor.file->path(), ": tensor ", Quoted(name), " ", problem));
-}
-
-absl::Status CheckTensor(const std::string& name, const StoredTensor& tensor, std::vector<int64_t> shape) {
-  if (tensor.type == Type::kOther) {
-    return Bad(
-        name, tensor,
-        absl::StrCat("has type ", Quoted(tensor.type_name), ", but must be BF16, F16, F32 or F8_E4M3"));
+absl::Status CheckTensor(std::string_view name, const StoredTensor& tensor,
+                         const std::vector<int64_t>& shape) {
+  ABSL_RETURN_IF_ERROR(tensor.flaw);
+  if (tensor.encoding == nullptr) {
+    return TensorError(name, tensor,
+                       absl::StrCat("has type ", Quoted(tensor.type_name), ", which Mekong cannot read"));
   }
-  if (tensor.shape != shape) {
-    return Bad(name, tensor,
-               absl::StrCat("has shape [", absl::StrJoin(tensor.shape, ", "), "], but config.json implies [",
-                            absl::StrJoin(shape, ", "), "]"));
-  }
-  if (tensor.type != Type::kFp8) return absl::OkStatus();
-  if (tensor.scales == nullptr || shape.size() < 2 || shape.size() > 3) {
-    return Bad(name, tensor, absl::StrCat("is FP8, but has no block scales in ", name, "_scale_inv"));
-  }
-  for (auto size = shape.end() - 2; size != shape.end(); ++size) {
-    *size = kernels::DivideUp(*size, kernels::kScaleBlock);
-  }
-  return CheckTensor(name + "_scale_inv", *tensor.scales, std::move(shape));
+  if (tensor.shape == shape) return absl::OkStatus();
+  return TensorError(name, tensor,
+                     absl::StrCat("has shape [", absl::StrJoin(tensor.shape, ", "),
+                                  "], but the config implies [", absl::StrJoin(shape, ", "), "]"));
 }
 
 bool IsLeftOut(std::string_view name, const wire::ModelShape& shape,
@@ -59,13 +44,12 @@ absl::Status CheckTensors(const wire::ModelShape& shape, const StoredTensors& st
       }
       if (!used.insert(&found->second).second) continue;
       ABSL_RETURN_IF_ERROR(CheckTensor(slice.tensor, found->second, slice.shape));
-      used.insert(found->second.scales);
     }
   }
   const std::optional<std::string> tower = VisionPrefix(stored);
   for (const auto& [name, tensor] : stored) {
     if (!used.contains(&tensor) && !IsLeftOut(name, shape, tower)) {
-      return Bad(name, tensor, "has no place in the model that config.json describes");
+      return TensorError(name, tensor, "has no place in the model that the config describes");
     }
   }
   return absl::OkStatus();

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "absl/status/status.h"
-#include "checkpoint/safetensors.h"
+#include "checkpoint/stored_tensor.h"
 #include "proto/model.pb.h"
 
 namespace mekong::checkpoint {

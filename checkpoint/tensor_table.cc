@@ -41,13 +41,13 @@ class Table {
     const auto by_token = [&](std::string name) {
       return Rows(std::move(name), shape_.vocab_size(), Part(shard_.vocabulary()));
     };
-    Add(kEmbedding, kPlainMatrix, {by_token(prefix + "embed_tokens.weight")});
+    Add(kEmbedding, kLookup, {by_token(prefix + "embed_tokens.weight")});
     Norm(kFinalNorm, prefix + "norm.weight", hidden_);
-    if (!shape_.tied_embeddings()) Add(kOutputHead, kPlainMatrix, {by_token("lm_head.weight")});
+    if (!shape_.tied_embeddings()) Add(kOutputHead, kLinear, {by_token("lm_head.weight")});
     if (shape_.mtp()) {
       Norm(kMtpEmbeddingNorm, "mtp.pre_fc_norm_embedding.weight", hidden_);
       Norm(kMtpHiddenNorm, "mtp.pre_fc_norm_hidden.weight", hidden_);
-      Columns(kMtpProjection, "mtp.fc.weight", 2 * hidden_, {0, 2 * hidden_}).kind = kPlainMatrix;
+      Columns(kMtpProjection, "mtp.fc.weight", 2 * hidden_, {0, 2 * hidden_});
       Norm(kMtpFinalNorm, "mtp.norm.weight", hidden_);
     }
 
@@ -107,14 +107,17 @@ class Table {
                     {name, shape, Part(shard_.value_heads(), kGdnHead, 2 * key_rows)}};
     };
 
-    if (Stored(prefix + "in_proj_qkvz.weight") || Stored(prefix + "in_proj_ba.weight")) {
-      GroupedProjections(Rows(prefix + "in_proj_qkvz.weight", channels + value_rows),
-                         Rows(prefix + "in_proj_ba.weight", 2 * heads));
+    if (Stored(prefix + "in_proj_qkvz.weight")) {
+      GroupedProjections(Rows(prefix + "in_proj_qkvz.weight", channels + value_rows));
     } else {
       Slices in = qkv(prefix + "in_proj_qkv.weight", {channels, hidden_});
       in.push_back(Rows(prefix + "in_proj_z.weight", value_rows, values));
       Add(kGdnIn, kLinear, std::move(in));
-      Add(kGdnGates, kPlainMatrix,
+    }
+    if (Stored(prefix + "in_proj_ba.weight") || Stored(prefix + "in_proj_qkvz.weight")) {
+      GroupedGates(Rows(prefix + "in_proj_ba.weight", 2 * heads));
+    } else {
+      Add(kGdnGates, kLinear,
           {Rows(prefix + "in_proj_b.weight", heads, own_heads),
            Rows(prefix + "in_proj_a.weight", heads, own_heads)});
     }
@@ -126,12 +129,10 @@ class Table {
     Columns(kGdnOut, prefix + "out_proj.weight", value_rows, values);
   }
 
-  // Qwen3-Next stores a group for each key head: its q and k, then its value heads' v, then their z. Their b
-  // and a are grouped alike.
-  void GroupedProjections(const Slice& qkvz, const Slice& ba) {
-    const int ratio = shape_.gated_delta().value_heads() / shape_.gated_delta().key_heads();
-    const int group = 2 + 2 * ratio;
-    Slices in, gates;
+  // Qwen3-Next stores a group for each key head: its q and k, then its value heads' v, then their z.
+  void GroupedProjections(const Slice& qkvz) {
+    const int ratio = ValuesPerKey(), group = 2 + 2 * ratio;
+    Slices in;
     for (const int part : {0, 1}) {
       AddEachHead(in, qkvz, shard_.key_heads(), kGdnHead,
                   [&](int head) { return (head * group + part) * kGdnHead; });
@@ -139,12 +140,22 @@ class Table {
     for (const int part : {0, ratio}) {
       AddEachHead(in, qkvz, shard_.value_heads(), kGdnHead,
                   [&](int head) { return (head / ratio * group + 2 + part + head % ratio) * kGdnHead; });
+    }
+    Add(kGdnIn, kLinear, std::move(in));
+  }
+
+  // Its b and a are grouped alike.
+  void GroupedGates(const Slice& ba) {
+    const int ratio = ValuesPerKey();
+    Slices gates;
+    for (const int part : {0, ratio}) {
       AddEachHead(gates, ba, shard_.value_heads(), 1,
                   [&](int head) { return head / ratio * 2 * ratio + part + head % ratio; });
     }
-    Add(kGdnIn, kLinear, std::move(in));
-    Add(kGdnGates, kPlainMatrix, std::move(gates));
+    Add(kGdnGates, kLinear, std::move(gates));
   }
+
+  int ValuesPerKey() const { return shape_.gated_delta().value_heads() / shape_.gated_delta().key_heads(); }
 
   void FeedForward(const std::string& prefix) {
     const int64_t width = shape_.ffn_width();

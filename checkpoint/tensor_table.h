@@ -7,8 +7,7 @@
 #include <vector>
 
 #include "checkpoint/parameter.h"
-#include "checkpoint/safetensors.h"
-#include "kernels/weight.h"
+#include "checkpoint/stored_tensor.h"
 #include "proto/model.pb.h"
 
 namespace mekong::checkpoint {
@@ -22,19 +21,12 @@ struct Slice {
   int64_t gap = 0;  // rows of zeros that follow
 };
 
-// Each `run` stored rows or columns take `padded`, of which the last are zeros.
-struct Padding {
-  int64_t run = 1;
-  int64_t padded = 1;
-
-  int64_t operator()(int64_t index) const { return index / run * padded + index % run; }
-};
-
 // One rank's part of a parameter: the slices' rows in order, cut to `columns`.
 struct Declaration {
   enum class Kind {
-    kLinear,       // a matrix that stays FP8 if it is stored so
+    kLinear,       // a matrix that stays quantised if it is stored so
     kSwiglu,       // likewise
+    kLookup,       // likewise, unless that is FP8
     kPlainMatrix,  // always bf16
     kVector,       // fp32, with the columns outermost
     kNormFromOne,  // a vector to which 1 is added
@@ -52,16 +44,9 @@ struct Declaration {
   bool bias = false;  // it is the parameter's bias
 
   int64_t PaddedColumns() const { return column_padding(columns.count); }
+  int64_t VectorBytes() const { return sizeof(float) * rows * columns.count; }
   bool IsVector() const {
     return kind == Kind::kVector || kind == Kind::kNormFromOne || kind == Kind::kTable;
-  }
-  // A rank's blocks of scales must be the checkpoint's.
-  bool MayBeFp8() const {
-    return (kind == Kind::kLinear || kind == Kind::kSwiglu) && columns.first % kernels::kScaleBlock == 0 &&
-           columns.count % kernels::kScaleBlock == 0;
-  }
-  kernels::WeightShape Shape(kernels::WeightFormat format) const {
-    return {rows, static_cast<int>(PaddedColumns()), matrices, kind == Kind::kSwiglu, format};
   }
 };
 

@@ -1,39 +1,66 @@
 #include "checkpoint/weight_bytes.h"
 
-#include <set>
+#include <algorithm>
 
-#include "absl/strings/str_replace.h"
-#include "checkpoint/tensor_table.h"
+#include "absl/log/check.h"
+#include "checkpoint/tensor_reader.h"
 
 namespace mekong::checkpoint {
 namespace {
 
-// Whether the tensor lies in one of `modules`. Whole parts are compared: mlp.gate is not mlp.gate_proj.
-bool IsWithin(std::string_view tensor, const std::set<std::string, std::less<>>& modules) {
-  for (size_t dot = tensor.find('.'); dot != tensor.npos; dot = tensor.find('.', dot + 1)) {
-    if (modules.contains(tensor.substr(0, dot))) return true;
-  }
-  return false;
+using enum Declaration::Kind;
+using kernels::WeightFormat;
+
+WeightFormat FormatOf(const Declaration& declaration, const Slice& slice, const StoredTensors& stored) {
+  const WeightFormat format = stored.at(slice.tensor).encoding->Format(declaration.columns);
+  const bool widened = declaration.kind == kPlainMatrix || (declaration.kind == kLookup && !format.integer());
+  return widened ? kernels::kBf16Format : format;
 }
 
 }  // namespace
 
-int64_t WeightBytes(const Config& config, const wire::Shard& shard) {
-  std::set<std::string, std::less<>> unquantized;
-  for (const std::string& module : config.unquantized_modules) {
-    // The table, given no tensors, uses the plain prefix and Qwen3.5's names.
-    unquantized.insert(
-        absl::StrReplaceAll(module, {{"language_model.", ""}, {"in_proj_qkvz", "in_proj_qkv"}}));
+Piece AsOnePiece(const Declaration& declaration, const StoredTensors& stored) {
+  CHECK(!declaration.IsVector());
+  kernels::WeightShape shape{declaration.rows, static_cast<int>(declaration.PaddedColumns()),
+                             declaration.matrices, declaration.kind == kSwiglu};
+  for (const Slice& slice : declaration.slices) {
+    const WeightFormat format = FormatOf(declaration, slice, stored);
+    shape.format = &slice == &declaration.slices.front() ? format : CommonFormat(shape.format, format);
   }
+  return {shape, declaration.slices};
+}
+
+std::vector<Piece> PiecesOf(const Declaration& declaration, const StoredTensors& stored) {
+  const bool divisible =
+      declaration.parameter == Parameter::kQkv || declaration.parameter == Parameter::kGdnIn;
+  if (!divisible || declaration.rows == 0) return {AsOnePiece(declaration, stored)};
+  std::vector<Piece> pieces;
+  for (const Slice& slice : declaration.slices) {
+    const WeightFormat format = FormatOf(declaration, slice, stored);
+    if (pieces.empty() || pieces.back().shape.format != format) {
+      pieces.push_back(
+          {{.columns = static_cast<int>(declaration.columns.count), .format = format}, {&slice, 0}});
+    }
+    Piece& piece = pieces.back();
+    piece.shape.rows += slice.rows.count;
+    piece.slices = {piece.slices.data(), piece.slices.size() + 1};
+  }
+  return pieces;
+}
+
+int64_t DenseBytes(const kernels::WeightShape& shape) {
+  const int64_t row_bytes = shape.columns * shape.format.bits() / 8 + shape.scale_words() * sizeof(uint32_t);
+  return row_bytes * shape.rows * shape.count;
+}
+
+int64_t WeightBytes(const wire::ModelShape& shape, const wire::Shard& shard, const StoredTensors& stored,
+                    absl::FunctionRef<int64_t(const kernels::WeightShape&)> matrix_bytes) {
   int64_t bytes = 0;
-  for (const Declaration& one : DeclareParameters(config.shape, shard, {})) {
-    const int64_t values = one.matrices * one.PaddedColumns() * one.rows;
-    if (one.IsVector()) {
-      bytes += values * sizeof(float);
-    } else if (config.fp8 && values > 0 && one.MayBeFp8() && !IsWithin(one.slices[0].tensor, unquantized)) {
-      bytes += values + values / kernels::kScaleBlock * sizeof(float);
+  for (const Declaration& declaration : DeclareParameters(shape, shard, stored)) {
+    if (declaration.IsVector()) {
+      bytes += declaration.VectorBytes();
     } else {
-      bytes += values * 2;
+      for (const Piece& piece : PiecesOf(declaration, stored)) bytes += matrix_bytes(piece.shape);
     }
   }
   return bytes;

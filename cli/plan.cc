@@ -1,12 +1,16 @@
-// mekong plan: how a model would be divided, and what would fit, from its config.json alone.
+// mekong plan: how a model would be divided, and what would fit, before any weight is downloaded.
 #include <algorithm>
+#include <map>
 #include <memory>
 
 #include "CLI/CLI.hpp"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "checkpoint/assumed_tensors.h"
+#include "checkpoint/checkpoint.h"
 #include "checkpoint/locate.h"
+#include "checkpoint/quantize.h"
 #include "checkpoint/vision_config.h"
 #include "checkpoint/weight_bytes.h"
 #include "cli/command.h"
@@ -22,11 +26,35 @@ constexpr double kRuntimeGib = 3;
 struct PlanOptions {
   std::string model;
   checkpoint::LocateOptions locate{.config_only = true};
+  std::string quantize;
   int tp = 1;
   double gpu_gib = 80;
   int tokens = 8192;
   bool text_only = false;
 };
+
+struct Model {
+  checkpoint::Config config;
+  checkpoint::StoredTensors tensors;
+};
+
+absl::StatusOr<Model> ReadModel(const PlanOptions& options) {
+  ABSL_ASSIGN_OR_RETURN(const std::filesystem::path folder,
+                        checkpoint::Locate(options.model, options.locate));
+  Model model;
+  ABSL_ASSIGN_OR_RETURN(model.config, checkpoint::ReadConfig(folder));
+  wire::ModelShape& shape = model.config.shape;
+  if (!options.text_only) {
+    ABSL_RETURN_IF_ERROR(checkpoint::ReadVisionConfig(folder, shape));
+  }
+  // The headers are surer than the config, where they are at hand.
+  absl::StatusOr<checkpoint::StoredTensors> stored = checkpoint::OpenTensors(folder);
+  ABSL_ASSIGN_OR_RETURN(
+      model.tensors,
+      checkpoint::AssumeTensors(model.config, std::move(stored).value_or(checkpoint::StoredTensors())));
+  ABSL_RETURN_IF_ERROR(checkpoint::Quantize(shape, options.quantize, model.tensors));
+  return model;
+}
 
 struct Sizes {
   wire::ShardPlan plan;
@@ -35,13 +63,14 @@ struct Sizes {
   int64_t sequences = INT64_MAX;  // that fit the fullest rank
 };
 
-absl::StatusOr<Sizes> Measure(const checkpoint::Config& config, const PlanOptions& options, int ranks) {
+absl::StatusOr<Sizes> Measure(const Model& model, const PlanOptions& options, int ranks) {
   Sizes sizes;
-  ABSL_ASSIGN_OR_RETURN(sizes.plan, parallel::Plan(config.shape, ranks));
+  ABSL_ASSIGN_OR_RETURN(sizes.plan, parallel::Plan(model.config.shape, ranks));
   sizes.sequence_pages =
       sizes.plan.pages_per_state() + kernels::DivideUp(options.tokens, kernels::kPageTokens);
   for (const wire::Shard& shard : sizes.plan.ranks()) {
-    const int64_t weights = sizes.weight_bytes.emplace_back(checkpoint::WeightBytes(config, shard));
+    const int64_t weights =
+        sizes.weight_bytes.emplace_back(checkpoint::WeightBytes(model.config.shape, shard, model.tensors));
     const int64_t cache = std::max(0.0, (options.gpu_gib - kRuntimeGib) * kGib - weights);
     sizes.sequences = std::min(sizes.sequences, cache / shard.page_bytes() / sizes.sequence_pages);
   }
@@ -54,11 +83,20 @@ std::string Show(const wire::Range& range) {
   return size == 1 ? absl::StrCat(range.begin()) : absl::StrCat(range.begin(), "-", range.end() - 1);
 }
 
-void PrintModel(const checkpoint::Config& config) {
-  const wire::ModelShape& shape = config.shape;
+// The type of most weights.
+std::string MainType(const checkpoint::StoredTensors& tensors) {
+  std::map<std::string, int64_t> weights;
+  for (const auto& [name, tensor] : tensors) weights[tensor.type_name] += tensor.rows() * tensor.columns();
+  const std::string& most =
+      std::ranges::max_element(weights, {}, [](const auto& one) { return one.second; })->first;
+  return most == "BF16" ? "bf16" : most;
+}
+
+void PrintModel(const Model& model) {
+  const wire::ModelShape& shape = model.config.shape;
   const int gdn_layers = std::ranges::count(shape.layers(), wire::ModelShape::GATED_DELTA);
-  absl::PrintF("%s in %s: %d GDN and %d attention layers%s%s\n\n", config.model_type,
-               config.fp8 ? "FP8" : "bf16", gdn_layers, shape.layers_size() - gdn_layers,
+  absl::PrintF("%s in %s: %d GDN and %d attention layers%s%s\n\n", model.config.model_type,
+               MainType(model.tensors), gdn_layers, shape.layers_size() - gdn_layers,
                shape.mtp() ? ", and an MTP head" : "", shape.has_vision() ? "; a vision tower" : "");
 }
 
@@ -77,7 +115,7 @@ void PrintRanks(const Sizes& sizes) {
   }
 }
 
-void PrintFit(const checkpoint::Config& config, const PlanOptions& options, const Sizes& sizes) {
+void PrintFit(const Model& model, const PlanOptions& options, const Sizes& sizes) {
   absl::PrintF("\nOn GPUs of %g GiB, less %g GiB for the runtime, with sequences of %d tokens:\n",
                options.gpu_gib, kRuntimeGib, options.tokens);
   if (sizes.sequences > 0) {
@@ -86,7 +124,7 @@ void PrintFit(const checkpoint::Config& config, const PlanOptions& options, cons
   }
   absl::PrintF("--tp %d does not fit. ", options.tp);
   for (int ranks = options.tp + 1;; ++ranks) {
-    const absl::StatusOr<Sizes> wider = Measure(config, options, ranks);
+    const absl::StatusOr<Sizes> wider = Measure(model, options, ranks);
     if (!wider.ok()) {
       absl::PrintF("No higher degree does either.\n");
       return;
@@ -99,16 +137,11 @@ void PrintFit(const checkpoint::Config& config, const PlanOptions& options, cons
 }
 
 absl::Status RunPlan(const PlanOptions& options) {
-  ABSL_ASSIGN_OR_RETURN(const std::filesystem::path folder,
-                        checkpoint::Locate(options.model, options.locate));
-  ABSL_ASSIGN_OR_RETURN(checkpoint::Config config, checkpoint::ReadConfig(folder));
-  if (!options.text_only) {
-    ABSL_RETURN_IF_ERROR(checkpoint::ReadVisionConfig(folder, config.shape));
-  }
-  ABSL_ASSIGN_OR_RETURN(const Sizes sizes, Measure(config, options, options.tp));
-  PrintModel(config);
+  ABSL_ASSIGN_OR_RETURN(const Model model, ReadModel(options));
+  ABSL_ASSIGN_OR_RETURN(const Sizes sizes, Measure(model, options, options.tp));
+  PrintModel(model);
   PrintRanks(sizes);
-  PrintFit(config, options, sizes);
+  PrintFit(model, options, sizes);
   return absl::OkStatus();
 }
 
@@ -119,6 +152,8 @@ Command DefinePlan(CLI::App& app) {
   app.option_defaults()->always_capture_default();
   app.add_option("--model", options->model, "A folder with config.json, a hub id or `demo`")->required();
   app.add_option("--revision", options->locate.revision, "The hub model's branch, tag or commit");
+  app.add_option("--quantize", options->quantize, "As for serve")
+      ->check(CLI::IsMember(checkpoint::kQuantizeModes));
   app.add_option("--tp", options->tp, "How many GPUs share the model");
   app.add_option("--gpu-gib", options->gpu_gib, "One GPU's memory")->check(CLI::Range(1.0, 1e5));
   app.add_option("--tokens", options->tokens, "A sequence's length, prompt and reply together")

@@ -12,6 +12,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "checkpoint/quantize.h"
 #include "cli/command.h"
 #include "coordinator/server.h"
 #include "process/program.h"
@@ -154,6 +155,8 @@ CLI::Option* AddModelFlags(CLI::App& app, ServerOptions& options) {
       ->check(CLI::Range(2, 1 << 24));
   app.add_option("--rope-scaling", options.rope_scaling, R"(Such as {"rope_type": "yarn", "factor": 4})")
       ->type_name("JSON");
+  app.add_option("--quantize", options.quantize, "Narrow the weights that are stored in 16 or 32 bits")
+      ->check(CLI::IsMember(checkpoint::kQuantizeModes));
   app.add_flag("--text-only", options.text_only, "Leave the vision tower out, and refuse images and videos");
   app.add_option("--max-image-tokens", options.media.max_image_tokens,
                  "Shrink larger images and video frames. Default: the checkpoint's")

@@ -187,6 +187,7 @@ class ServerImpl final : public Server, private Membership::Owner {
                        .slots = options_.max_num_seqs,
                        .speculate = options_.speculate,
                        .max_prefill_tokens = options_.max_prefill_tokens});
+    assignment_.set_quantize(options_.quantize);
     assignment_.set_threads(options_.threads.value_or(0));
     if (options_.cache_gib) assignment_.set_cache_bytes(Bytes(*options_.cache_gib));
     if (options_.host_cache_gib) assignment_.set_host_cache_bytes(Bytes(*options_.host_cache_gib));

@@ -16,6 +16,7 @@ struct ServerOptions {
   std::string revision = "main";
   std::string served_model_name;  // empty is `model`
   std::string rope_scaling;       // JSON, over the checkpoint's
+  std::string quantize;           // one of checkpoint::kQuantizeModes, or empty
   std::optional<int> max_model_len;
   bool text_only = false;
   MediaOptions media;

@@ -155,6 +155,7 @@ class Member {
       RunnerOptions options{
           .checkpoint = folder_,
           .shape = assignment.shape(),
+          .quantize = assignment.quantize(),
           .plan = assignment.plan(),
           .limits = assignment.limits(),
           .rank = assignment.rank(),

@@ -24,7 +24,7 @@ class RankRunner final : public Runner {
   absl::Status Load() {
     const wire::Shard& shard = options_.shard();
     ABSL_ASSIGN_OR_RETURN(weights_, OpenWeights(options_.checkpoint, options_.shape, shard, *device_,
-                                                WeightBudget(options_, *device_)));
+                                                WeightBudget(options_, *device_), options_.quantize));
     model_.emplace(*weights_, options_.shape, shard);
     ABSL_RETURN_IF_ERROR(weights_->Load());
 

@@ -22,6 +22,7 @@ DeviceType BestDeviceType();
 struct RunnerOptions {
   std::filesystem::path checkpoint;
   wire::ModelShape shape;
+  std::string quantize;  // as --quantize
   wire::ShardPlan plan;
   wire::Limits limits;
   int rank = 0;

@@ -3,14 +3,18 @@
 #include <algorithm>
 #include <atomic>
 #include <bit>
+#include <cmath>
 #include <thread>
 
 #include "absl/log/check.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
-#include "checkpoint/safetensors.h"
+#include "absl/strings/str_join.h"
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/quantize.h"
 #include "checkpoint/tensor_check.h"
-#include "checkpoint/tensor_table.h"
+#include "checkpoint/tensor_reader.h"
+#include "checkpoint/weight_bytes.h"
 #include "parallel/planner.h"
 
 namespace mekong::worker {
@@ -23,93 +27,84 @@ using checkpoint::Span;
 using checkpoint::StoredTensor;
 using checkpoint::StoredTensors;
 
-// Each reader's buffer: large enough to keep a disk busy, and small enough to stay in cache until it is
+// What a reader takes at a time: enough to keep a disk busy, and little enough to stay in cache until it is
 // packed.
-constexpr int64_t kStagingBytes = 1 << 20;
+constexpr int64_t kChunkValues = 1 << 19;
 
-// A matrix whose tensors are not all FP8, or which is cut inside a block of scales, is widened to bf16.
-kernels::WeightShape ShapeOf(const Declaration& declaration, const StoredTensors& stored) {
-  const auto is_fp8 = [&](const Slice& slice) { return stored.at(slice.tensor).scales != nullptr; };
-  const bool fp8 = declaration.MayBeFp8() && !declaration.slices.empty() &&
-                   std::ranges::all_of(declaration.slices, is_fp8);
-  return declaration.Shape(fp8 ? kernels::kFp8Format : kernels::kBf16Format);
-}
-
-int64_t VectorBytes(const Declaration& declaration) {
-  return sizeof(float) * declaration.rows * declaration.columns.count;
-}
-
-int64_t DeviceBytes(const std::vector<Declaration>& declarations, const StoredTensors& stored,
+int64_t DeviceBytes(const wire::ModelShape& shape, const wire::Shard& shard, const StoredTensors& stored,
                     const kernels::Device& device) {
-  int64_t bytes = 0;
-  for (const Declaration& one : declarations) {
-    bytes += one.IsVector() ? VectorBytes(one) : device.WeightBytes(ShapeOf(one, stored));
-  }
-  return bytes;
+  return checkpoint::WeightBytes(shape, shard, stored,
+                                 [&](const kernels::WeightShape& one) { return device.WeightBytes(one); });
 }
 
-std::string WhatWouldFit(const wire::ModelShape& shape, const StoredTensors& stored,
+std::string WhatWouldFit(const wire::ModelShape& shape, const wire::Shard& own, const StoredTensors& stored,
                          const kernels::Device& device, int64_t budget) {
+  std::vector<std::string> remedies;
+  for (const std::string_view mode : {"int8", "int4"}) {
+    StoredTensors narrowed = stored;
+    if (checkpoint::Quantize(shape, mode, narrowed).ok() &&
+        DeviceBytes(shape, own, narrowed, device) <= budget) {
+      remedies.push_back(absl::StrFormat("--quantize %s would fit", mode));
+      break;
+    }
+  }
   const auto fits = [&](const wire::Shard& shard) {
-    return DeviceBytes(checkpoint::DeclareParameters(shape, shard, stored), stored, device) <= budget;
+    return DeviceBytes(shape, shard, stored, device) <= budget;
   };
   for (int ranks = 2;; ++ranks) {
     const absl::StatusOr<wire::ShardPlan> plan = parallel::Plan(shape, ranks);
-    if (!plan.ok()) return "no --tp would fit, so use a smaller model or more memory";
-    if (std::ranges::all_of(plan->ranks(), fits)) {
-      return absl::StrFormat("--tp %d would fit, given that much for each worker", ranks);
-    }
+    if (!plan.ok()) break;
+    if (!std::ranges::all_of(plan->ranks(), fits)) continue;
+    remedies.push_back(absl::StrFormat("--tp %d would fit, given that much for each worker", ranks));
+    break;
   }
+  if (remedies.empty()) return "no --tp would fit, so use a smaller model or more memory";
+  return absl::StrJoin(remedies, "; or ");
 }
 
-// Rows of a stored tensor that fit a staging buffer, and where they go.
+// Rows of a stored tensor, and where they go.
 struct Chunk {
-  const StoredTensor* tensor;
+  const StoredTensors::value_type* source;
   Span rows;
-  Span columns;
-  checkpoint::Padding column_padding;
+  const Declaration* declaration;
   kernels::Weight weight;
   int matrix;
   int first_row;
 };
 
-absl::Status LoadChunk(const Chunk& chunk, kernels::Device& device, std::byte* staging) {
-  const StoredTensor& tensor = *chunk.tensor;
-  const bool fp8 = chunk.weight.shape.format == kernels::kFp8Format;
-  std::vector<float> scales;
-  if (fp8) {
-    ABSL_ASSIGN_OR_RETURN(scales, tensor.ReadScales(chunk.rows, chunk.columns));
-  }
-  const bool padded = chunk.weight.shape.columns != chunk.columns.count;
-  if (fp8 || (tensor.type == StoredTensor::Type::kBf16 && !padded)) {
-    ABSL_RETURN_IF_ERROR(tensor.ReadRaw(chunk.rows, chunk.columns, staging));
-  } else {
-    ABSL_ASSIGN_OR_RETURN(const std::vector<float> values, tensor.ReadFloats(chunk.rows, chunk.columns));
-    const auto [run, padded_run] =
-        padded ? chunk.column_padding : checkpoint::Padding{chunk.columns.count, chunk.columns.count};
-    auto* out = reinterpret_cast<kernels::Bf16*>(staging);
-    for (auto from = values.begin(); from != values.end(); from += run) {
-      out = std::transform(from, from + run, out, [](float value) { return kernels::ToBf16(value); });
-      out = std::fill_n(out, padded_run - run, kernels::Bf16{});
-    }
-  }
-  device.Pack(chunk.weight, {.matrix = chunk.matrix,
-                             .first_row = chunk.first_row,
-                             .rows = static_cast<int>(chunk.rows.count),
-                             .values = staging,
-                             .scales = fp8 ? reinterpret_cast<const uint32_t*>(scales.data()) : nullptr});
+absl::Status LoadChunk(const Chunk& chunk, checkpoint::TensorReader& reader, kernels::Device& device) {
+  const auto& [name, tensor] = *chunk.source;
+  const Declaration& declaration = *chunk.declaration;
+  absl::StatusOr<kernels::WeightRows> rows =
+      chunk.weight.shape.columns == declaration.columns.count
+          ? reader.Rows(tensor, chunk.rows, declaration.columns, chunk.weight.shape.format)
+          : reader.PaddedRows(tensor, chunk.rows, declaration.columns, declaration.column_padding);
+  if (absl::IsOutOfRange(rows.status()))
+    return checkpoint::TensorError(name, tensor, rows.status().message());
+  ABSL_RETURN_IF_ERROR(rows.status());
+  rows->matrix = chunk.matrix;
+  rows->first_row = chunk.first_row;
+  device.Pack(chunk.weight, *rows);
   return absl::OkStatus();
+}
+
+// What the model wants of a stored value.
+float Unfolded(float value, StoredTensor::Folded folded, Declaration::Kind kind) {
+  using enum StoredTensor::Folded;
+  if (folded == kNegatedExp) return std::log(-static_cast<double>(value));
+  return value + static_cast<float>((kind == Declaration::Kind::kNormFromOne) - (folded == kOneAdded));
 }
 
 absl::Status ReadVector(const Declaration& declaration, const StoredTensors& stored, float* out) {
   const int64_t columns = declaration.columns.count;
-  const float offset = declaration.kind == Declaration::Kind::kNormFromOne ? 1 : 0;
   const bool table = declaration.kind == Declaration::Kind::kTable;
   for (const Slice& slice : declaration.slices) {
+    const StoredTensor& tensor = stored.at(slice.tensor);
     ABSL_ASSIGN_OR_RETURN(const std::vector<float> values,
-                          stored.at(slice.tensor).ReadFloats(slice.rows, declaration.columns));
+                          tensor.ReadFloats(slice.rows, declaration.columns));
     for (size_t i = 0; i < values.size(); ++i) {
-      out[table ? i : i % columns * declaration.rows + i / columns] = values[i] + offset;
+      out[table ? i : i % columns * declaration.rows + i / columns] =
+          Unfolded(values[i], tensor.folded, declaration.kind);
     }
     out += (slice.rows.count + slice.gap) * (table ? columns : 1);
   }
@@ -122,12 +117,17 @@ class FileLoader final : public WeightLoader {
       : stored_(std::move(stored)), declarations_(std::move(declarations)), device_(device) {}
 
   kernels::Weight Matrix(Parameter parameter, int layer) override {
-    return Stacked({parameter}, layer).front();
+    const Declaration& declaration = Find(parameter, layer);
+    const checkpoint::Piece whole = checkpoint::AsOnePiece(declaration, stored_);
+    const kernels::Weight weight{whole.shape, Allocate(device_.WeightBytes(whole.shape))};
+    AddChunks(declaration, whole.slices, weight, 0);
+    return weight;
   }
 
   std::vector<kernels::Weight> Stacked(std::initializer_list<Parameter> parameters, int layer) override {
     struct Place {
       const Declaration* declaration;
+      std::span<const Slice> slices;
       size_t weight;
       int first_row;
     };
@@ -135,18 +135,20 @@ class FileLoader final : public WeightLoader {
     std::vector<Place> places;
     for (const Parameter parameter : parameters) {
       const Declaration& declaration = Find(parameter, layer);
-      CHECK(!declaration.IsVector());
-      const kernels::WeightShape shape = ShapeOf(declaration, stored_);
-      if (weights.empty() || weights.back().shape.format != shape.format) {
-        weights.push_back({shape});
-      } else {
-        CHECK(!shape.swiglu && shape.count == 1 && shape.columns == weights.back().shape.columns);
-        weights.back().shape.rows += shape.rows;
+      for (const auto& [shape, slices] : checkpoint::PiecesOf(declaration, stored_)) {
+        if (weights.empty() || weights.back().shape.format != shape.format) {
+          weights.push_back({shape});
+        } else {
+          CHECK(!shape.swiglu && shape.count == 1 && shape.columns == weights.back().shape.columns);
+          weights.back().shape.rows += shape.rows;
+        }
+        places.push_back({&declaration, slices, weights.size() - 1, weights.back().shape.rows - shape.rows});
       }
-      places.push_back({&declaration, weights.size() - 1, weights.back().shape.rows - shape.rows});
     }
     for (kernels::Weight& weight : weights) weight.data = Allocate(device_.WeightBytes(weight.shape));
-    for (const Place& place : places) AddChunks(*place.declaration, weights[place.weight], place.first_row);
+    for (const Place& place : places) {
+      AddChunks(*place.declaration, place.slices, weights[place.weight], place.first_row);
+    }
     return weights;
   }
 
@@ -160,7 +162,7 @@ class FileLoader final : public WeightLoader {
     ABSL_RETURN_IF_ERROR(LoadMatrices());
     ABSL_RETURN_IF_ERROR(LoadVectors());
     // Only the buffers are needed from here on; this closes the files.
-    chunks_ = decltype(chunks_)();
+    jobs_ = decltype(jobs_)();
     vectors_.clear();
     declarations_.clear();
     stored_.clear();
@@ -186,23 +188,25 @@ class FileLoader final : public WeightLoader {
 
   const float* AddVector(const Declaration& declaration) {
     CHECK(declaration.IsVector());
-    std::byte* data = Allocate(VectorBytes(declaration));
+    std::byte* data = Allocate(declaration.VectorBytes());
     vectors_.emplace_back(&declaration, data);
     return reinterpret_cast<const float*>(data);
   }
 
-  void AddChunks(const Declaration& declaration, const kernels::Weight& weight, int first_row) {
+  void AddChunks(const Declaration& declaration, std::span<const Slice> slices, const kernels::Weight& weight,
+                 int first_row) {
     if (declaration.columns.count == 0) return;
-    const int element_bytes = weight.shape.format == kernels::kFp8Format ? 1 : sizeof(kernels::Bf16);
-    // A power of two, so that chunks seldom cut the tiles of a packed weight.
-    const int64_t most_rows =
-        std::bit_floor<uint64_t>(kStagingBytes / (weight.shape.columns * element_bytes));
     std::vector<int> next_row(declaration.matrices, first_row);
-    for (const Slice& slice : declaration.slices) {
+    for (const Slice& slice : slices) {
+      const StoredTensors::value_type* source = &*stored_.find(slice.tensor);
+      // A power of two, so that chunks seldom cut the tiles of a packed weight.
+      const int64_t most_rows = std::bit_floor<uint64_t>(kChunkValues / weight.shape.columns);
       for (int64_t done = 0; done < slice.rows.count; done += most_rows) {
+        if (jobs_.empty() || jobs_.back().back().source != source || !source->second.encoding->transposed()) {
+          jobs_.emplace_back();
+        }
         const Span rows{slice.rows.first + done, std::min(most_rows, slice.rows.count - done)};
-        chunks_.push_back({&stored_.at(slice.tensor), rows, declaration.columns, declaration.column_padding,
-                           weight, slice.matrix, next_row[slice.matrix]});
+        jobs_.back().push_back({source, rows, &declaration, weight, slice.matrix, next_row[slice.matrix]});
         next_row[slice.matrix] += rows.count;
       }
       next_row[slice.matrix] += slice.gap;
@@ -212,14 +216,13 @@ class FileLoader final : public WeightLoader {
   absl::Status LoadMatrices() {
     // Readers mostly wait for the disk, so even a small host has several.
     const int readers = std::clamp<int>(std::thread::hardware_concurrency(), 4, 16);
-    ABSL_ASSIGN_OR_RETURN(const kernels::Buffer staging,
-                          device_.Allocate(readers * kStagingBytes, kernels::Placement::kHost));
     std::vector<absl::Status> results(readers);
     std::atomic<size_t> next = 0;
-    const auto read = [&](int reader) {
-      for (size_t index = next++; index < chunks_.size(); index = next++) {
-        results[reader] = LoadChunk(chunks_[index], device_, staging.get() + reader * kStagingBytes);
-        if (!results[reader].ok()) next = chunks_.size();
+    const auto read = [&](int number) {
+      checkpoint::TensorReader reader;
+      for (size_t job = next++; job < jobs_.size(); job = next++) {
+        for (const Chunk& chunk : jobs_[job]) results[number].Update(LoadChunk(chunk, reader, device_));
+        if (!results[number].ok()) next = jobs_.size();
       }
     };
     {
@@ -232,15 +235,15 @@ class FileLoader final : public WeightLoader {
 
   absl::Status LoadVectors() {
     int64_t total = 0;
-    for (const auto& [declaration, data] : vectors_) total += VectorBytes(*declaration);
+    for (const auto& [declaration, data] : vectors_) total += declaration->VectorBytes();
     ABSL_ASSIGN_OR_RETURN(const kernels::Buffer staging, device_.Allocate(total, kernels::Placement::kHost));
 
     absl::Status status;
     std::byte* next = staging.get();
     for (const auto& [declaration, data] : vectors_) {
       status.Update(ReadVector(*declaration, stored_, reinterpret_cast<float*>(next)));
-      if (declaration->rows > 0) device_.Copy(data, next, VectorBytes(*declaration));
-      next += VectorBytes(*declaration);
+      if (declaration->rows > 0) device_.Copy(data, next, declaration->VectorBytes());
+      next += declaration->VectorBytes();
     }
     // The copies read the staging buffer until the fence.
     for (const std::unique_ptr<kernels::Fence> fence = device_.Mark();; std::this_thread::yield()) {
@@ -254,7 +257,7 @@ class FileLoader final : public WeightLoader {
   kernels::Device& device_;
   absl::Status status_;  // of the allocations
   std::vector<kernels::Buffer> buffers_;
-  std::vector<Chunk> chunks_;
+  std::vector<std::vector<Chunk>> jobs_;  // each is for one reader
   std::vector<std::pair<const Declaration*, std::byte*>> vectors_;
 };
 
@@ -263,16 +266,17 @@ class FileLoader final : public WeightLoader {
 absl::StatusOr<std::unique_ptr<WeightLoader>> OpenWeights(const std::filesystem::path& folder,
                                                           const wire::ModelShape& shape,
                                                           const wire::Shard& shard, kernels::Device& device,
-                                                          int64_t memory_budget) {
+                                                          int64_t memory_budget, std::string_view quantize) {
   ABSL_ASSIGN_OR_RETURN(StoredTensors stored, checkpoint::OpenTensors(folder));
   ABSL_RETURN_IF_ERROR(checkpoint::CheckTensors(shape, stored));
-  std::vector<Declaration> declarations = checkpoint::DeclareParameters(shape, shard, stored);
-  if (const int64_t bytes = DeviceBytes(declarations, stored, device); bytes > memory_budget) {
+  ABSL_RETURN_IF_ERROR(checkpoint::Quantize(shape, quantize, stored));
+  if (const int64_t bytes = DeviceBytes(shape, shard, stored, device); bytes > memory_budget) {
     return absl::ResourceExhaustedError(absl::StrFormat(
         "too little memory: this worker's weights take %.3f GiB, and %s has %.3f GiB for them; %s",
         bytes / 0x1p30, device.Name(), std::max<int64_t>(memory_budget, 0) / 0x1p30,
-        WhatWouldFit(shape, stored, device, memory_budget)));
+        WhatWouldFit(shape, shard, stored, device, memory_budget)));
   }
+  std::vector<Declaration> declarations = checkpoint::DeclareParameters(shape, shard, stored);
   return std::make_unique<FileLoader>(std::move(stored), std::move(declarations), device);
 }
 

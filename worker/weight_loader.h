@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <initializer_list>
 #include <memory>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -31,10 +32,12 @@ class WeightLoader {
   virtual absl::Status Load() = 0;
 };
 
-// Checks every tensor's header, and that this rank's weights fit in `memory_budget` bytes.
+// Checks every tensor's header, and that this rank's weights fit in `memory_budget` bytes. `quantize` is
+// as --quantize.
 absl::StatusOr<std::unique_ptr<WeightLoader>> OpenWeights(const std::filesystem::path& folder,
                                                           const wire::ModelShape& shape,
                                                           const wire::Shard& shard, kernels::Device& device,
-                                                          int64_t memory_budget);
+                                                          int64_t memory_budget,
+                                                          std::string_view quantize = {});
 
 }  // namespace mekong::worker

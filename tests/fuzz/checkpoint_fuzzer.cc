@@ -31,10 +31,10 @@ void Check(std::string_view input) {
   const uint64_t size = input.size();
   std::ofstream(folder / kWeightsFile).write(reinterpret_cast<const char*>(&size), sizeof size)
       << input << std::string(64, 'x');
-  const absl::StatusOr<StoredTensors> tensors = OpenTensors(folder);
+  const absl::StatusOr<StoredTensors> tensors = OpenSafetensors(folder);
   if (!tensors.ok()) return;
   for (const auto& [name, tensor] : *tensors) {
-    if (tensor.bytes > 0 && tensor.type != StoredTensor::Type::kOther)
+    if (tensor.bytes > 0 && tensor.encoding != nullptr)
       tensor.ReadFloats({0, 1}, {0, tensor.columns()}).IgnoreError();
   }
 }
