@@ -37,15 +37,14 @@ class Courier {
     if (staging_ == nullptr) {
       ABSL_ASSIGN_OR_RETURN(staging_, AllocateRaw(kStagingBytes, Placement::kHost));
     }
-    const PackedWeight packed(weight);
-    const int64_t row_bytes = packed.Panels() * kPanelRowBytes, blocks = packed.ScaleBlocks();
-    const int most_rows = kStagingBytes / (row_bytes + blocks * sizeof(float));
+    const int64_t row_bytes = UnpackedRowBytes(weight.shape), words = weight.shape.scale_words();
+    const int most_rows = kStagingBytes / (row_bytes + words * sizeof(uint32_t));
     for (int first = 0; first < rows.rows; first += most_rows) {
       const int count = std::min(most_rows, rows.rows - first);
       auto* scales = reinterpret_cast<uint32_t*>(staging_.get() + count * row_bytes);
       std::memcpy(staging_.get(), static_cast<const std::byte*>(rows.values) + first * row_bytes,
                   count * row_bytes);
-      std::copy_n(rows.scales + first * blocks, count * blocks, scales);
+      std::copy_n(rows.scales + first * words, count * words, scales);
       launcher_.Interrupt();
       EnqueuePack(weight, {rows.matrix, rows.first_row + first, count, staging_.get(), scales}, launcher_);
       launcher_.Note(cudaStreamSynchronize(launcher_.handle()));

@@ -1,10 +1,13 @@
 // Each function queues one op's kernels.
 #pragma once
 
+#include "kernels/add_norm.h"
 #include "kernels/cuda/stream.h"
 #include "kernels/fused.h"
+#include "kernels/linear.h"
 #include "kernels/op_names.h"
 #include "kernels/types.h"
+#include "kernels/vision.h"
 
 namespace mekong::kernels::cuda {
 

@@ -17,7 +17,8 @@ constexpr int kThreads = 256;
 
 SumOrder UpOrder(const Experts& op) {
   const int steps = op.in.columns / kStepColumns;
-  return op.phase == Phase::kDecode ? SumOrder::Cut(steps, kThreads / kWarpSize, 1) : SumOrder::Whole(steps);
+  if (op.phase == Phase::kPrefill) return SumOrder::Whole(steps);
+  return SumOrder::Cut(steps, FullSlices(PackedWeight(op.up), kThreads / kWarpSize), 1);
 }
 
 // Zero on a rank that holds no routed expert.
@@ -25,6 +26,8 @@ int RoutedWidth(const Experts& op) { return op.up.shape.count > 0 ? op.up.shape.
 
 // The routed experts' weight, and the shared one's.
 struct Weights {
+  bool HasIntegers() const { return of[0].format.integer() || of[1].format.integer(); }
+
   PackedWeight of[2];
 };
 
@@ -33,31 +36,34 @@ struct UpMemory {
   int matrix;
 };
 
-// The grid is strips by terms by rows. The shared expert comes first, since it need not wait for the router.
-__global__ void __maxnreg__(80)
+// The grid is strips by terms by rows. The shared expert comes first, in `hidden` too, since it need not wait
+// for the router.
+template <bool kIntegers>
+__global__ void __maxnreg__(kIntegers ? 96 : 80)
     StreamedUpKernel(const __grid_constant__ Experts op, const __grid_constant__ Weights weights,
                      SumOrder order, Matrix<Bf16> hidden) {
   auto& memory = Shared<UpMemory>();
   const bool shared = blockIdx.y == 0;
-  const int term = shared ? op.per_token : blockIdx.y - 1, row = blockIdx.z;
+  const int row = blockIdx.z;
   Strip strip = {weights.of[shared], 0, static_cast<int>(blockIdx.x)};
   if (strip.index * kStripRows >= (shared ? op.shared_up : op.up).shape.rows) return WaitForPreviousKernel();
   if (!shared) {
     WaitForPreviousKernel();
     if (Warp() == 0) {
-      const Pick pick = PickExperts(op, row, term + 1);
-      if (Lane() == term) memory.matrix = HeldMatrix(op, pick.expert);
+      const Pick pick = PickExperts(op, row, blockIdx.y);
+      if (Lane() == blockIdx.y - 1) memory.matrix = HeldMatrix(op, pick.expert);
     }
     __syncthreads();
     strip.matrix = memory.matrix;
     if (strip.matrix < 0) return;
   }
-  const Output out(hidden.Rows(row * (op.per_token + 1) + term, 1));
-  if (strip.weight.fp8) {
-    StreamStrip<true, 1>(strip, order, op.in.Rows(row, 1), out, memory.slices);
-  } else {
-    StreamStrip<false, 1>(strip, order, op.in.Rows(row, 1), out, memory.slices);
-  }
+  VisitCodes<kIntegers>(strip.weight.format.codes, [&](auto codes) {
+    StreamOwnSlice<codes.value, 1>(strip, order, Warp(), op.in.Rows(row, 1), memory.slices);
+  });
+  __syncthreads();
+  if (Warp() > 0) return;
+  WriteSums(JoinSlices<1>(memory.slices, order, 0), strip.index, /*swiglu=*/true, Output(hidden),
+            [&](int token) -> int { return token == 0 ? row * gridDim.y + blockIdx.y : -1; });
 }
 
 struct DownMemory {
@@ -67,6 +73,7 @@ struct DownMemory {
 
 // The grid is strips by rows, with a warp for each term. The router's kernel ended before StreamedUpKernel
 // let this one start, so it finds its experts and starts on their weights without waiting.
+template <bool kIntegers>
 __global__ void __maxnreg__(96)
     StreamedDownKernel(const __grid_constant__ Experts op, const __grid_constant__ Weights weights,
                        Matrix<const Bf16> hidden) {
@@ -79,16 +86,18 @@ __global__ void __maxnreg__(96)
   __syncthreads();
 
   const int matrix = memory.terms[Warp()].matrix;
-  const Strip strip = {weights.of[Warp() == op.per_token], max(matrix, 0), static_cast<int>(blockIdx.x)};
+  const bool shared = Warp() == op.per_token;
+  const Strip strip = {weights.of[shared], max(matrix, 0), static_cast<int>(blockIdx.x)};
   const int steps = matrix >= 0 ? strip.weight.steps : 0;
-  float sums[1][4] = {};
-  if (strip.weight.fp8) {
-    StreamSlice<true, 1>(strip, 0, steps, hidden.Rows(row * terms + Warp(), 1), sums);
-  } else {
-    StreamSlice<false, 1>(strip, 0, steps, hidden.Rows(row * terms + Warp(), 1), sums);
-  }
+  uint32_t pair = 0;
+  VisitCodes<kIntegers>(strip.weight.format.codes, [&](auto codes) {
+    float sums[1][4] = {};
+    StreamSlice<codes.value, 1>(strip, 0, steps, hidden.Rows(row * terms + (shared ? 0 : Warp() + 1), 1),
+                                sums);
+    const float4 finished = Finished<codes.value>(sums[0]);
+    pair = PackBf16(finished.x, finished.z);
+  });
   if (Lane() % 4 == 0) {
-    const uint32_t pair = PackBf16(sums[0][0], sums[0][2]);
     memory.results[Warp()][Lane() / 4].bits = pair;
     memory.results[Warp()][Lane() / 4 + 8].bits = pair >> 16;
   }
@@ -113,13 +122,15 @@ void EnqueueStreamed(const Experts& op, Stream& stream) {
             width = max(RoutedWidth(op), op.shared_up.shape.outputs());
   const Matrix<Bf16> hidden = ScratchRows(rows * terms, width, stream);
   const SumOrder order = UpOrder(op);
+  const Weights up = {{PackedWeight(op.up), PackedWeight(op.shared_up)}};
+  const Weights down = {{PackedWeight(op.down), PackedWeight(op.shared_down)}};
   // At least one strip, since the second kernel counts on the first.
-  stream.Launch(StreamedUpKernel,
-                {dim3(max(1, width / 8), terms, rows), order.slices * kWarpSize, sizeof(UpMemory)}, op,
-                Weights{{PackedWeight(op.up), PackedWeight(op.shared_up)}}, order, hidden);
-  stream.Launch(StreamedDownKernel,
-                {dim3(op.out.columns / kStripRows, rows), terms * kWarpSize, sizeof(DownMemory)}, op,
-                Weights{{PackedWeight(op.down), PackedWeight(op.shared_down)}}, hidden);
+  stream.Launch(up.HasIntegers() ? StreamedUpKernel<true> : StreamedUpKernel<false>,
+                {dim3(max(1, width / 8), terms, rows), order.slices * kWarpSize, sizeof(UpMemory)}, op, up,
+                order, hidden);
+  stream.Launch(down.HasIntegers() ? StreamedDownKernel<true> : StreamedDownKernel<false>,
+                {dim3(op.out.columns / kStripRows, rows), terms * kWarpSize, sizeof(DownMemory)}, op, down,
+                hidden);
 }
 
 struct Sorting {
@@ -196,7 +207,9 @@ void EnqueueSorted(const Experts& op, Stream& stream) {
   const int rows = op.in.rows, pairs = rows * op.per_token, matrices = op.up.shape.count,
             columns = op.out.columns;
   const int average = DivideUp(pairs, op.router.columns - 1);
-  const int tile_tokens = TileTokens(op.phase, 2 * average, stream.gpu());
+  const bool streamed = op.phase == Phase::kDecode && average <= kStreamedTileTokens && matrices > 0 &&
+                        op.up.shape.format.integer() && op.down.shape.format.integer();
+  const int tile_tokens = streamed ? kStreamedTileTokens : TileTokens(op.phase, 2 * average, stream.gpu());
   const Sorting sorting = {stream.Scratch<Term>(pairs + rows),
                            stream.Counters(matrices + 1),
                            stream.Scratch<int>(int64_t{matrices} * rows),
@@ -214,14 +227,17 @@ void EnqueueSorted(const Experts& op, Stream& stream) {
 
   Routes routes = {sorting.tiles, sorting.tile_count, sorting.pairs, op.per_token,
                    min(pairs, matrices + pairs / tile_tokens)};
-  EnqueueTiled(op.phase, tile_tokens, {PackedWeight(op.shared_up), op.in, Output(shared_hidden), UpOrder(op)},
-               {PackedWeight(op.up), op.in, Output(hidden), UpOrder(op)}, routes, stream);
+  const auto multiply = [&](const Product& dense, const Product& routed) {
+    streamed ? EnqueueStreamedTiles(dense, routed, routes, stream)
+             : EnqueueTiled(op.phase, tile_tokens, dense, routed, routes, stream);
+  };
+  multiply({PackedWeight(op.shared_up), op.in, Output(shared_hidden), UpOrder(op)},
+           {PackedWeight(op.up), op.in, Output(hidden), UpOrder(op)});
   routes.pairs_per_input = 1;
   const auto down = [](const Weight& weight, Matrix<Bf16> in, Matrix<Bf16> out) {
     return Product{PackedWeight(weight), in, Output(out), SumOrder::Whole(in.columns / kStepColumns)};
   };
-  EnqueueTiled(op.phase, tile_tokens, down(op.shared_down, shared_hidden, shared_results),
-               down(op.down, hidden, results), routes, stream);
+  multiply(down(op.shared_down, shared_hidden, shared_results), down(op.down, hidden, results));
   stream.Launch(CombineKernel, {dim3(rows, DivideUp(columns / 8, kThreads)), kThreads}, sorting.terms,
                 op.per_token, results, shared_results, op.out);
 }

@@ -9,37 +9,28 @@ namespace {
 
 constexpr int kMaxStreamedRows = 16;
 
-// A weight with fewer tiles than this is also split along its columns, so that it fills the GPU.
-constexpr int kEnoughTiles = 96;
-constexpr int kMaxGroups = 8;
 // The groups' sums pass through scratch memory, for this many rows at a time.
 constexpr int kGroupedRows = 512;
 constexpr int kJoinThreads = 256;
 
-SumOrder DecodeOrder(const PackedWeight& weight) {
-  const int tiles = weight.rows / kTileRows;
-  int groups = 1;
-  while (groups < kMaxGroups && groups * tiles < kEnoughTiles) groups *= 2;
-  // With at most a strip for each multiprocessor, it takes more warps to keep memory busy.
-  return SumOrder::Cut(weight.steps, tiles <= 16 ? kMaxSlices : kMaxSlices / 2, groups);
-}
-
-// Up to 8 rows, the registers allow 4 blocks of 8 warps on a multiprocessor in bf16, and 3 in FP8.
-template <bool kFp8, int kTiles>
-__global__ void __maxnreg__(kTiles > 1 ? 128
-                            : kFp8     ? 96
-                                       : 72)
+// Up to 8 rows, the registers allow 28 warps on a multiprocessor in bf16, and otherwise 20.
+template <Codes kCodes, int kTiles>
+__global__ void __maxnreg__(kTiles > 1               ? 128
+                            : kCodes == Codes::kBf16 ? 72
+                                                     : 96)
     StreamedKernel(PackedWeight weight, SumOrder order, Matrix<const Bf16> in, Output out) {
-  StreamStrip<kFp8, kTiles>({weight, 0, static_cast<int>(blockIdx.x)}, order, in, out,
-                            Shared<SliceSums<kTiles>>());
+  StreamStrip<kCodes, kTiles>({weight, 0, static_cast<int>(blockIdx.x)}, order, in, out,
+                              Shared<SliceSums<kTiles>>());
 }
 
 template <int kTiles>
 void EnqueueStreamed(const Product& product, Stream& stream) {
   const auto& [weight, in, out, order] = product;
   const int strips = DivideUp(out.columns, weight.StripOutputs());
-  stream.Launch(weight.fp8 ? StreamedKernel<true, kTiles> : StreamedKernel<false, kTiles>,
-                {dim3(strips), order.slices * kWarpSize, sizeof(SliceSums<kTiles>)}, weight, order, in, out);
+  auto kernel = StreamedKernel<Codes::kBf16, kTiles>;
+  VisitCodes<true>(weight.format.codes, [&](auto codes) { kernel = StreamedKernel<codes.value, kTiles>; });
+  stream.Launch(kernel, {dim3(strips), order.slices * kWarpSize, sizeof(SliceSums<kTiles>)}, weight, order,
+                in, out);
 }
 
 // `sums` is [groups * rows, the weight's rows].

@@ -76,6 +76,14 @@ MEKONG_PTX uint4 LoadWeights(const void* global) {
   return value;
 }
 
+// The same pointer to global memory. The compiler must keep it as it is, instead of the parts it was made of.
+template <class T>
+MEKONG_PTX T* Opaque(T* global) {
+  asm volatile("" : "+l"(global));
+  __builtin_assume(__isGlobal(global));
+  return global;
+}
+
 // 16 bytes in one instruction. Under a condition, nvcc may turn a plain store into four.
 MEKONG_PTX void StoreGlobal(void* global, uint4 value) { __stwb(static_cast<uint4*>(global), value); }
 
@@ -167,7 +175,8 @@ MEKONG_PTX void Pin(uint32_t (&a)[4]) {
   asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3])::"memory");
 }
 
-// Goes between a thread's writes to shared memory and the barrier after which a warpgroup reads them.
+// Goes between writes to shared memory and the wgmma that reads them: in the writer before a barrier, or in
+// the reader after it has waited for them.
 MEKONG_PTX void PublishToWarpgroups() { MEKONG_HOPPER("fence.proxy.async.shared::cta;" :: : "memory"); }
 
 template <int kTiles>
@@ -192,6 +201,23 @@ MEKONG_PTX void WarpgroupMma(float (&d)[32][4], uint64_t a, uint64_t b) {
   MEKONG_HOPPER("wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 {" MEKONG_FIRST_64 "," MEKONG_SECOND_64
                 "}, %128, %129, 1, 1, 1, 0, 0;" : MEKONG_SUMS_64(0),
                 MEKONG_SUMS_64(16) : "l"(a), "l"(b));
+}
+// Likewise, but each warp holds its rows of A as for Mma, pinned before BeginWarpgroupMmas and unchanged
+// until the product has ended.
+MEKONG_PTX void WarpgroupMma(float (&d)[8][4], const uint32_t (&a)[4], uint64_t b) {
+  MEKONG_HOPPER("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" MEKONG_FIRST_32
+                "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 0;" : MEKONG_SUMS_16(0),
+                MEKONG_SUMS_16(4) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}
+MEKONG_PTX void WarpgroupMma(float (&d)[16][4], const uint32_t (&a)[4], uint64_t b) {
+  MEKONG_HOPPER("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" MEKONG_FIRST_64
+                "}, {%64,%65,%66,%67}, %68, 1, 1, 1, 0;" : MEKONG_SUMS_64(0) : "r"(a[0]),
+                "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}
+MEKONG_PTX void WarpgroupMma(float (&d)[32][4], const uint32_t (&a)[4], uint64_t b) {
+  MEKONG_HOPPER("wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 {" MEKONG_FIRST_64 "," MEKONG_SECOND_64
+                "}, {%128,%129,%130,%131}, %132, 1, 1, 1, 0;" : MEKONG_SUMS_64(0),
+                MEKONG_SUMS_64(16) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 }
 // A[64, 16] * B[16, 64], where `b` names 16 whole rows. Each warp holds its rows of A as for Mma, pinned
 // before BeginWarpgroupMmas.
@@ -224,6 +250,43 @@ MEKONG_PTX void WaitForWarpgroupMmas(float (&d)[kTiles][4]) {
   Pin(d);
 }
 
+// ---- Warpgroups with different roles, only on Hopper ----
+
+// A whole warpgroup changes its registers for each thread. Claiming waits for others to shed them.
+template <int kCount>
+MEKONG_PTX void ShedRegisters() {
+  MEKONG_HOPPER("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+template <int kCount>
+MEKONG_PTX void ClaimRegisters() {
+  MEKONG_HOPPER("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+// In shared memory. Each phase ends when `arrivals` threads have arrived, and those that wait for it then see
+// what these wrote before.
+using MemoryBarrier = uint64_t;
+
+// Others may use it after __syncthreads().
+MEKONG_PTX void InitBarrier(MemoryBarrier& barrier, int arrivals) {
+  MEKONG_HOPPER("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(SharedAddress(&barrier)),
+                "r"(arrivals) : "memory");
+}
+MEKONG_PTX void Arrive(MemoryBarrier& barrier) {
+  MEKONG_HOPPER("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(SharedAddress(&barrier)) : "memory");
+}
+// Returns at once. The thread arrives when all its copies so far have landed.
+MEKONG_PTX void ArriveAfterCopies(MemoryBarrier& barrier) {
+  MEKONG_HOPPER(
+      "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(SharedAddress(&barrier)) : "memory");
+}
+// Waits while the phase under way has this parity. The first has 0.
+MEKONG_PTX void WaitForPhase(MemoryBarrier& barrier, int parity) {
+  MEKONG_HOPPER(
+      "{ .reg .pred over; again: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1; @!over bra again; "
+      "}" ::"r"(SharedAddress(&barrier)),
+      "r"(parity) : "memory");
+}
+
 // ---- Numbers. Conversions round to nearest, ties to even ----
 
 MEKONG_PTX uint32_t PackBf16(float low, float high) {
@@ -235,6 +298,20 @@ MEKONG_PTX uint32_t PackF16(float low, float high) {
   uint32_t pair;
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
+}
+MEKONG_PTX float2 UnpackF16(uint32_t pair) {
+  float2 values;
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+      : "=f"(values.x), "=f"(values.y)
+      : "r"(pair));
+  return values;
+}
+// The sum of the four products of unsigned bytes. Unlike a shift or a mask, it leaves the logic unit free.
+MEKONG_PTX uint32_t DotBytes(uint32_t a, uint32_t b) { return __dp4a(a, b, 0u); }
+// As __byte_perm, for a selector whose four low digits are known to be below 8.
+MEKONG_PTX uint32_t Permute(uint32_t low, uint32_t high, uint32_t selector) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
+  return low;
 }
 // Two E4M3 numbers in the low 16 bits, saturating. Only on Hopper.
 MEKONG_PTX uint32_t PackFp8(float low, float high) {

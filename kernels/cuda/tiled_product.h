@@ -39,4 +39,10 @@ int TileTokens(Phase phase, int tokens, const Gpu& gpu);
 void EnqueueTiled(Phase phase, int tile_tokens, const Product& dense, const Product& routed,
                   const Routes& routes, Stream& stream);
 
+inline constexpr int kStreamedTileTokens = 8;
+
+// The same bits as EnqueueTiled gives in decode, for tiles of that size. Both have as many slices, in one
+// group.
+void EnqueueStreamedTiles(const Product& dense, const Product& routed, const Routes& routes, Stream& stream);
+
 }  // namespace mekong::kernels::cuda

@@ -157,8 +157,11 @@ void Block::Release(BarrierState& barrier) {
 
 void Block::WaitForPreviousKernel() {
   thread().waited = true;
-  if (!early_) return;
-  held_.push_back(running_);
+  if (early_) SleepAmong(held_);
+}
+
+void Block::SleepAmong(std::vector<int>& sleepers) {
+  sleepers.push_back(running_);
   Sleep();
 }
 

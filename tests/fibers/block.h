@@ -76,6 +76,8 @@ class Block {
   // `threads` of 0 stands for all that have not returned. Gives the sum of the votes.
   int Barrier(int barrier, int threads, bool wait, int vote);
   void WaitForPreviousKernel();
+  void SleepAmong(std::vector<int>& sleepers);
+  void Wake(std::vector<int>& sleepers);
   [[noreturn]] void Fail(std::string_view problem) const;
 
  private:
@@ -92,7 +94,6 @@ class Block {
   void RunThread();
   void Enter();
   void Release(BarrierState& barrier);
-  void Wake(std::vector<int>& sleepers);
   void Sleep();
 
   static inline Block* current_ = nullptr;

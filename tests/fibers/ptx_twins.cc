@@ -3,6 +3,8 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
+#include <vector>
 
 #include "tests/fibers/block.h"
 
@@ -143,8 +145,18 @@ void ReadRow(uint64_t descriptor, int row, float* values, int stride) {
   }
 }
 
+// A warp's 16 rows of a wgmma operand, where `registers(lane)` is a lane's four.
+template <class Registers>
+void ReadRegisters(Registers registers, float (&rows)[16][16]) {
+  for (int i = 0; i < 16 * 16; ++i) {
+    const int row = i / 16, k = i % 16;
+    rows[row][k] = Bf16Format::Decode(registers(row % 8 * 4 + k % 8 / 2)[k / 8 * 2 + row / 8], k % 2);
+  }
+}
+
 struct Product {
   std::array<float (*)[4], kLanes> d;
+  std::array<const uint32_t*, kLanes> registers;
   int first_row, columns;
   uint64_t a, b;
   bool accumulate;
@@ -153,7 +165,10 @@ struct Product {
   void Run() const {
     constexpr int kDepth = 8 * Format::kParts;
     float left[16][kDepth];
-    for (int row = 0; row < 16; ++row) ReadRow<Format>(a, first_row + row, left[row], 1);
+    for (int row = 0; row < 16 && !registers[0]; ++row) ReadRow<Format>(a, first_row + row, left[row], 1);
+    if constexpr (kDepth == 16) {
+      if (registers[0]) ReadRegisters([&](int lane) { return registers[lane]; }, left);
+    }
     for (int tile = 0; tile < columns / 8; ++tile) {
       Vector right[kDepth];
       for (int i = 0; i < 8; ++i) ReadRow<Format>(b, 8 * tile + i, reinterpret_cast<float*>(right) + i, 8);
@@ -162,6 +177,24 @@ struct Product {
     }
   }
 };
+
+struct Phases {
+  int arrivals = 0, missing = 0, parity = 0;
+  bool tracks_copies = false;
+  std::vector<PendingCopy> copies, landing;  // of the phase under way, and of those that have ended
+  std::vector<int> waiting;
+};
+
+std::map<const void*, Phases>& MemoryBarriers() {
+  static std::map<const void*, Phases> all;
+  return all;
+}
+
+// A block's shared memory starts as poison, which InitBarrier clears.
+Phases& PhasesOf(const uint64_t& barrier) {
+  if (barrier != 0) Block::Current().Fail("a memory barrier is not initialised, or was overwritten");
+  return MemoryBarriers().at(&barrier);
+}
 
 }  // namespace
 
@@ -179,19 +212,24 @@ uint64_t Exchange(uint64_t value, int source_lane) {
 }
 
 // Half of the blocks read their operands at once, and the others as late as they may.
-void StartProduct(float (*d)[4], int columns, uint64_t a, uint64_t b, bool accumulate, bool fp8) {
+void StartProduct(float (*d)[4], int columns, uint64_t a, uint64_t b, bool accumulate, bool fp8,
+                  const uint32_t* registers) {
   if (Block::Current().thread().unfenced) Block::Current().Fail("wgmma comes before PublishToWarpgroups()");
   struct Operands {
     float (*d)[4];
     int columns;
     uint64_t a, b;
     bool accumulate, fp8;
-  } own = {d, columns, a, b, accumulate, fp8};
+    const uint32_t* registers;
+  } own = {d, columns, a, b, accumulate, fp8, registers};
   Together(own, [](Lanes<Operands> lanes) {
     const Operands& first = lanes[0];
     const int first_row = threadIdx.x / kLanes % 4 * 16;
-    Product product = {{}, first_row, first.columns, first.a, first.b, first.accumulate};
-    for (int lane = 0; lane < kLanes; ++lane) product.d[lane] = lanes[lane].d;
+    Product product = {{}, {}, first_row, first.columns, first.a, first.b, first.accumulate};
+    for (int lane = 0; lane < kLanes; ++lane) {
+      product.d[lane] = lanes[lane].d;
+      product.registers[lane] = lanes[lane].registers;
+    }
     const auto run = [product, fp8 = first.fp8] {
       fp8 ? product.Run<Fp8Format>() : product.Run<Bf16Format>();
     };
@@ -282,10 +320,7 @@ void WarpgroupMmaTransposed(float (&d)[8][4], const uint32_t (&a)[4], uint64_t b
   } own = {d, a, b};
   fibers::Together(own, [](fibers::Lanes<Operands> lanes) {
     float left[16][16];
-    for (int i = 0; i < 16 * 16; ++i) {
-      const int row = i / 16, k = i % 16;
-      left[row][k] = fibers::Bf16Format::Decode(lanes[row % 8 * 4 + k % 8 / 2].a[k / 8 * 2 + row / 8], k % 2);
-    }
+    fibers::ReadRegisters([&](int lane) { return lanes[lane].a; }, left);
     for (int pair = 0; pair < 4; ++pair) {
       fibers::Vector right[2][16];
       for (int k = 0; k < 16; ++k) {
@@ -304,6 +339,42 @@ void WarpgroupMmaTransposed(float (&d)[8][4], const uint32_t (&a)[4], uint64_t b
 void CommitWarpgroupMmas() {
   Block::Current().Meet([](void* const(&)[fibers::kLanes]) { ++Block::Current().warp().product_groups; },
                         nullptr);
+}
+
+void InitBarrier(MemoryBarrier& barrier, int arrivals) {
+  barrier = 0;
+  fibers::MemoryBarriers()[&barrier] = {.arrivals = arrivals, .missing = arrivals};
+}
+
+void Arrive(MemoryBarrier& barrier) {
+  fibers::Phases& phases = fibers::PhasesOf(barrier);
+  if (--phases.missing > 0) return;
+  phases.missing = phases.arrivals;
+  phases.parity ^= 1;
+  phases.landing = std::exchange(phases.copies, {});
+  Block::Current().Wake(phases.waiting);
+}
+
+// The bytes land only when some thread has waited for the phase.
+void ArriveAfterCopies(MemoryBarrier& barrier) {
+  fibers::Phases& phases = fibers::PhasesOf(barrier);
+  std::vector<fibers::PendingCopy>& own = Block::Current().thread().copies;
+  phases.tracks_copies = true;
+  phases.copies.insert(phases.copies.end(), own.begin(), own.end());
+  own.clear();
+  Arrive(barrier);
+}
+
+void WaitForPhase(MemoryBarrier& barrier, int parity) {
+  fibers::Phases& phases = fibers::PhasesOf(barrier);
+  while (phases.parity == parity) Block::Current().SleepAmong(phases.waiting);
+  for (const fibers::PendingCopy& copy : phases.landing) *static_cast<uint4*>(copy.to) = copy.bytes;
+  phases.landing.clear();
+  Block::Current().thread().unfenced |= phases.tracks_copies;
+}
+
+float2 UnpackF16(uint32_t pair) {
+  return {fibers::F16Format::Decode(pair, 0), fibers::F16Format::Decode(pair, 1)};
 }
 
 uint32_t PackFp8(float low, float high) {

@@ -11,7 +11,9 @@ namespace mekong::fibers {
 
 void* SharedMemory();
 uint64_t Exchange(uint64_t value, int source_lane);
-void StartProduct(float (*d)[4], int columns, uint64_t a, uint64_t b, bool accumulate, bool fp8);
+// A is in `registers` unless that is null.
+void StartProduct(float (*d)[4], int columns, uint64_t a, uint64_t b, bool accumulate, bool fp8,
+                  const uint32_t* registers = nullptr);
 void FinishProducts(int pending_groups);
 void FinishCopies(int pending_groups);
 
@@ -48,6 +50,10 @@ inline uint32_t ReduceMin(uint32_t value) { return ~ReduceMax(~value); }
 inline uint32_t Ballot(bool vote) { return ReduceAdd(uint32_t{vote} << threadIdx.x % 32); }
 
 inline uint4 LoadWeights(const void* global) { return *static_cast<const uint4*>(global); }
+template <class T>
+T* Opaque(T* global) {
+  return global;
+}
 inline void StoreGlobal(void* global, uint4 value) { *static_cast<uint4*>(global) = value; }
 void CopyAsync(void* shared, const void* global, bool valid = true);
 void CommitCopies();
@@ -70,6 +76,10 @@ template <int kTiles>
 void WarpgroupMma(float (&d)[kTiles][4], uint64_t a, uint64_t b) {
   fibers::StartProduct(d, 8 * kTiles, a, b, /*accumulate=*/true, /*fp8=*/false);
 }
+template <int kTiles>
+void WarpgroupMma(float (&d)[kTiles][4], const uint32_t (&a)[4], uint64_t b) {
+  fibers::StartProduct(d, 8 * kTiles, 0, b, /*accumulate=*/true, /*fp8=*/false, a);
+}
 void WarpgroupMmaTransposed(float (&d)[8][4], const uint32_t (&a)[4], uint64_t b);
 template <int kTiles>
 void WarpgroupMmaFp8(float (&d)[kTiles][4], uint64_t a, uint64_t b, bool accumulate) {
@@ -81,12 +91,31 @@ void WaitForWarpgroupMmas(float (&)[kTiles][4]) {
   fibers::FinishProducts(kPending);
 }
 
+template <int kCount>
+void ShedRegisters() {}
+template <int kCount>
+void ClaimRegisters() {}
+using MemoryBarrier = uint64_t;
+void InitBarrier(MemoryBarrier& barrier, int arrivals);
+void Arrive(MemoryBarrier& barrier);
+void ArriveAfterCopies(MemoryBarrier& barrier);
+void WaitForPhase(MemoryBarrier& barrier, int parity);
+
 inline uint32_t PackBf16(float low, float high) {
   return ToBf16(low).bits | uint32_t{ToBf16(high).bits} << 16;
 }
 inline uint32_t PackF16(float low, float high) {
   const auto half = [](float value) { return std::bit_cast<uint16_t>(static_cast<_Float16>(value)); };
   return half(low) | uint32_t{half(high)} << 16;
+}
+float2 UnpackF16(uint32_t pair);
+inline uint32_t DotBytes(uint32_t a, uint32_t b) {
+  const auto product = [&](int shift) { return (a >> shift & 0xff) * (b >> shift & 0xff); };
+  return product(0) + product(8) + product(16) + product(24);
+}
+inline uint32_t Permute(uint32_t low, uint32_t high, uint32_t selector) {
+  if (selector & 0x8888) __trap();
+  return __byte_perm(low, high, selector);
 }
 uint32_t PackFp8(float low, float high);
 inline uint32_t MultiplyBf16(uint32_t a, uint32_t b) {

@@ -52,6 +52,7 @@ struct Probe {
   }
 
   bool hopper;
+  const uint4* source;  // [kThreads], in global memory
   uint32_t drawn = 0, digest = 0;
 };
 
@@ -65,6 +66,11 @@ __device__ void Conversions(Probe& p) {
   for (int i = 0; i < 64; ++i) {
     const float low = p.Real(), high = p.Real(), x = fminf(fabsf(low), 100);
     p.Take({PackBf16(low, high), PackF16(low, high), MultiplyBf16(p.Bits() & 0x87f087f0, 0x7b807b80)});
+    const uint32_t bits = p.Bits();
+    const float2 halves = UnpackF16(bits & 0xbfffbfff);
+    p.Take({DotBytes(bits, Hash(bits)), Permute(bits, ~bits, Hash(bits) & 0xffff7777)});
+    // Integer weights count on a subnormal factor.
+    p.Take({halves.x, halves.y, fmaf(__uint_as_float(bits % 4096), low * 0x1p97f, high * 0x1p-48f)});
     p.Take(uint32_t{fabsf(FastExp2(x) / exp2f(x) - 1) < 1e-6f && fabsf(FastReciprocal(x) * x - 1) < 1e-6f});
   }
 }
@@ -109,6 +115,33 @@ __device__ void WarpgroupBf16(Probe& p) {
       });
 }
 
+template <int kTiles>
+__device__ void WarpgroupFromRegisters(Probe& p) {
+  uint32_t a[] = {p.Pair(PackBf16), p.Pair(PackBf16), p.Pair(PackBf16), p.Pair(PackBf16)};
+  Pin(a);
+  WarpgroupProduct<kTiles>(
+      p, [&] { return p.Pair(PackBf16); },
+      [&](auto& d, const Tiles& tiles, int byte) { WarpgroupMma(d, a, Descriptor(tiles.b, byte)); });
+}
+
+// Each thread reads what another has copied, for a few phases.
+__device__ void MemoryBarriers(Probe& p) {
+  struct Memory {
+    uint4 chunks[kThreads];
+    MemoryBarrier full, empty;
+  }& memory = Shared<Memory>();
+  if (threadIdx.x == 0) InitBarrier(memory.full, kThreads), InitBarrier(memory.empty, kThreads);
+  __syncthreads();
+  for (int round = 0; round < 5; ++round) {
+    WaitForPhase(memory.empty, (round + 1) % 2);
+    CopyAsync(memory.chunks + threadIdx.x, p.source + p.Bits() % kThreads);
+    ArriveAfterCopies(memory.full);
+    WaitForPhase(memory.full, round % 2);
+    p.Take(memory.chunks[p.Bits() % kThreads].w);
+    Arrive(memory.empty);
+  }
+}
+
 __device__ void WarpgroupTransposed(Probe& p) {
   uint32_t a[] = {p.Pair(PackBf16), p.Pair(PackBf16), p.Pair(PackBf16), p.Pair(PackBf16)};
   Pin(a);
@@ -133,7 +166,7 @@ __device__ void WarpgroupFp8(Probe& p) {
 
 template <auto kBody>
 __global__ void __launch_bounds__(kThreads) ProbeKernel(uint32_t* digests, bool hopper) {
-  Probe probe = {hopper};
+  Probe probe = {hopper, reinterpret_cast<const uint4*>(digests + kThreads)};
   kBody(probe);
   digests[threadIdx.x] = probe.digest;
 }
@@ -146,7 +179,8 @@ bool Print(const char* name, void (*kernel)(uint32_t*, bool), bool needs_hopper 
   const bool hopper = code.ptxVersion == 90;
   if (needs_hopper && !hopper) return true;
   cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking);
-  cudaMallocHost(&digests, kThreads * sizeof(uint32_t));
+  cudaMallocHost(&digests, 5 * kThreads * sizeof(uint32_t));
+  for (int i = kThreads; i < 5 * kThreads; ++i) static_cast<uint32_t*>(digests)[i] = Hash(i);
   const cudaLaunchConfig_t config = {dim3(1), dim3(kThreads), sizeof(Tiles), stream};
   if (cudaLaunchKernelEx(&config, kernel, static_cast<uint32_t*>(digests), hopper) != cudaSuccess ||
       cudaStreamSynchronize(stream) != cudaSuccess) {
@@ -165,6 +199,10 @@ bool PrintAll() {
          Print("wgmma 64", ProbeKernel<WarpgroupBf16<8>>, true) &&
          Print("wgmma 128", ProbeKernel<WarpgroupBf16<16>>, true) &&
          Print("wgmma 256", ProbeKernel<WarpgroupBf16<32>>, true) &&
+         Print("wgmma registers 64", ProbeKernel<WarpgroupFromRegisters<8>>, true) &&
+         Print("wgmma registers 128", ProbeKernel<WarpgroupFromRegisters<16>>, true) &&
+         Print("wgmma registers 256", ProbeKernel<WarpgroupFromRegisters<32>>, true) &&
+         Print("mbarrier", ProbeKernel<MemoryBarriers>, true) &&
          Print("wgmma transposed", ProbeKernel<WarpgroupTransposed>, true) &&
          Print("wgmma fp8 64", ProbeKernel<WarpgroupFp8<8>>, true) &&
          Print("wgmma fp8 128", ProbeKernel<WarpgroupFp8<16>>, true);
