@@ -8,9 +8,12 @@ mekong_library(kernels_cpu
     experts.cc
     gated_delta.cc
     host.cc
+    integer_panel.cc
+    integer_product.cc
     packed_weight.cc
     panel.cc
     products.cc
+    rounded_rows.cc
     sampling.cc
     thread_pool.cc
     vision.cc

@@ -91,9 +91,9 @@ class Networks {
     ups_.push_back({in, up, matrix, hidden});
     downs_.push_back({hidden, down, matrix, out});
   }
-  void Run() {
-    Multiply(ups_, context_);
-    Multiply(downs_, context_);
+  void Run(Phase phase) {
+    Multiply(ups_, phase, context_);
+    Multiply(downs_, phase, context_);
   }
 
  private:
@@ -127,7 +127,7 @@ void Run(const Experts& op, Context& context) {
     const int first = starts[expert], count = starts[expert + 1] - first;
     if (count > 0) networks.Add(sorted.Rows(first, count), op.up, op.down, expert, routed.Rows(first, count));
   }
-  networks.Run();
+  networks.Run(op.phase);
 
   context.ParallelFor(rows, [&](int row, Scratch&) {
     const Route& route = routes[row];

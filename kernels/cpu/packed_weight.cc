@@ -57,9 +57,13 @@ void PackRows(const Weight& weight, const WeightRows& rows) {
     count = std::min(place.room, rows.rows - row);
     std::byte* panel = PanelOf(weight, rows.matrix, place.panel);
     const int64_t first = int64_t{row} * columns;
-    if (weight.shape.format == kFp8Format) {
-      PackFp8({static_cast<const uint8_t*>(rows.values) + first, count, columns, columns},
-              rows.scales + first / kScaleBlock, place.output, reinterpret_cast<Fp8Block*>(panel));
+    const Matrix<const uint8_t> codes = {static_cast<const uint8_t*>(rows.values) + first, count, columns,
+                                         columns};
+    const uint32_t* scales = rows.scales + int64_t{row} * weight.shape.scale_words();
+    if (weight.shape.format.integer()) {
+      PackIntegers(weight.shape.format, codes, scales, place.output, panel);
+    } else if (weight.shape.format == kFp8Format) {
+      PackFp8(codes, scales, place.output, reinterpret_cast<Fp8Block*>(panel));
     } else {
       PackBf16({static_cast<const Bf16*>(rows.values) + first, count, columns, columns}, place.output,
                reinterpret_cast<Bf16*>(panel));
@@ -69,7 +73,11 @@ void PackRows(const Weight& weight, const WeightRows& rows) {
 
 void UnpackRow(const Weight& weight, int row, Bf16* to) {
   const Place place = PlaceOf(weight.shape, row);
-  const auto* panel = reinterpret_cast<const Bf16*>(PanelOf(weight, 0, place.panel));
+  const std::byte* bytes = PanelOf(weight, 0, place.panel);
+  if (weight.shape.format.integer()) {
+    return UnpackIntegers(weight.shape.format, bytes, place.output, weight.shape.columns, to);
+  }
+  const auto* panel = reinterpret_cast<const Bf16*>(bytes);
   for (int column = 0; column < weight.shape.columns; column += 2) {
     std::memcpy(to + column, panel + PanelIndex(column, place.output), 2 * sizeof(Bf16));
   }

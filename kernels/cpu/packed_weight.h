@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kernels/cpu/integer_panel.h"
 #include "kernels/cpu/panel.h"
 #include "kernels/types.h"
 #include "kernels/weight.h"
@@ -21,6 +22,7 @@ constexpr int PanelsPerMatrix(const WeightShape& shape) {
 
 // Of so many columns of one panel.
 constexpr int64_t PanelBytes(WeightFormat format, int columns) {
+  if (format.integer()) return IntegerPanelBytes(format, columns);
   return format == kFp8Format ? sizeof(Fp8Block) * (columns / kScaleBlock)
                               : sizeof(Bf16) * kPanelWidth * columns;
 }
@@ -37,7 +39,7 @@ inline std::byte* PanelOf(const Weight& weight, int matrix, int panel) {
 
 void PackRows(const Weight& weight, const WeightRows& rows);
 
-// Copies one row of the first matrix of a bf16 weight.
+// Copies one row of the first matrix of a bf16 or integer weight.
 void UnpackRow(const Weight& weight, int row, Bf16* to);
 
 }  // namespace mekong::kernels::cpu

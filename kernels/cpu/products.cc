@@ -2,8 +2,10 @@
 
 #include <algorithm>
 
+#include "kernels/cpu/integer_product.h"
 #include "kernels/cpu/packed_weight.h"
 #include "kernels/cpu/panel.h"
+#include "kernels/cpu/rounded_rows.h"
 #include "kernels/cpu/run.h"
 #include "kernels/linear.h"
 
@@ -55,14 +57,9 @@ void Finish(const Product& product, int panel, int first_row, Matrix<float> sums
       product.out);
 }
 
-void MultiplyBlock(const Product& product, int panel, int first_row, int rows, Scratch& scratch) {
+void MultiplyFloats(const Product& product, int panel, int first_row, Matrix<float> sums, Scratch& scratch) {
   const WeightShape& shape = product.weight.shape;
-  const Matrix<float> sums = scratch.Take<float>(rows, kPanelWidth);
-  if (shape.columns == 0) {
-    std::fill_n(sums.data, rows * kPanelWidth, 0.0f);
-    return Finish(product, panel, first_row, sums);
-  }
-
+  const int rows = sums.rows;
   Bf16* widened = scratch.Take<Bf16>(kScaleBlock * kPanelWidth);
   const int slice_columns = SliceColumns(shape.format, rows);
   const std::byte* slice = PanelOf(product.weight, product.matrix, panel);
@@ -91,6 +88,23 @@ void MultiplyBlock(const Product& product, int panel, int first_row, int rows, S
   }
 }
 
+void MultiplyBlock(const Product& product, Phase phase, Matrix<const RoundedSlice> rounded, int panel,
+                   int first_row, int rows, Scratch& scratch) {
+  const WeightShape& shape = product.weight.shape;
+  const Matrix<float> sums = scratch.Take<float>(rows, kPanelWidth);
+  if (shape.columns == 0) {
+    std::fill_n(sums.data, rows * kPanelWidth, 0.0f);
+    Finish(product, panel, first_row, sums);
+  } else if (shape.format.integer()) {
+    MultiplyIntegers(
+        {phase, shape.format, shape.columns, rounded.Columns(first_row, rows),
+         PanelOf(product.weight, product.matrix, panel), sums.data},
+        [&](int first, int count) { Finish(product, panel, first_row + first, sums.Rows(first, count)); });
+  } else {
+    MultiplyFloats(product, panel, first_row, sums, scratch);
+  }
+}
+
 }  // namespace
 }  // namespace mekong::kernels::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -102,7 +116,41 @@ namespace {
 HWY_EXPORT(MultiplyBlock);
 
 // A thread keeps a block of rows in its caches, and streams panel after panel past it.
-constexpr int kMaxBlockRows = 256;
+int BlockRows(const WeightShape& shape) {
+  constexpr int kMostRows = 256, kFewestRows = 64, kRoundedBytes = 640 << 10;
+  if (!shape.format.integer() || shape.columns == 0) return kMostRows;
+  const int row_bytes = DivideUp(shape.columns, kSliceColumns) * sizeof(RoundedSlice);
+  return std::clamp(kRoundedBytes / row_bytes, kFewestRows, kMostRows);
+}
+
+// Rounds the inputs of the products whose weights are integers. Returns them for each product.
+std::span<const Matrix<RoundedSlice>> RoundInputs(std::span<const Product> products, Phase phase,
+                                                  Context& context) {
+  constexpr int kSlicesPerTask = 32;
+  const std::span rounded(context.shared().Take<Matrix<RoundedSlice>>(products.size()), products.size());
+  const std::span ends(context.shared().Take<int>(products.size()),
+                       products.size());  // in rows of all products
+  int rows = 0, slices = 0;
+  for (size_t i = 0; i < products.size(); ++i) {
+    const Matrix<const Bf16> in = products[i].in;
+    rounded[i] = {};
+    if (products[i].weight.shape.format.integer()) {
+      rounded[i] = context.shared().Take<RoundedSlice>(DivideUp(in.columns, kSliceColumns), in.rows);
+    }
+    ends[i] = rows += rounded[i].columns;
+    slices += rounded[i].rows * rounded[i].columns;
+  }
+  const int tasks = std::min(DivideUp(slices, kSlicesPerTask), rows);
+  context.ParallelFor(tasks, [&](int64_t task, Scratch&) {
+    for (int row = rows * task / tasks; row < rows * (task + 1) / tasks; ++row) {
+      const size_t i = std::ranges::upper_bound(ends, row) - ends.begin();
+      const int own = row - ends[i] + rounded[i].columns;
+      RoundRows(products[i].in.Rows(own, 1), products[i].weight.shape.format, phase,
+                rounded[i].Columns(own, 1));
+    }
+  });
+  return rounded;
+}
 
 // A product's tasks, block by block and within that panel by panel.
 struct Tasks {
@@ -115,13 +163,14 @@ struct Tasks {
 
 }  // namespace
 
-void Multiply(std::span<const Product> products, Context& context) {
+void Multiply(std::span<const Product> products, Phase phase, Context& context) {
+  const std::span<const Matrix<RoundedSlice>> rounded = RoundInputs(products, phase, context);
   const std::span<Tasks> all(context.shared().Take<Tasks>(products.size()), products.size());
   int64_t total = 0;
   for (size_t i = 0; i < products.size(); ++i) {
     const auto [rows, outputs] =
         std::visit([](auto out) { return std::pair(out.rows, out.columns); }, products[i].out);
-    const int blocks = DivideUp(rows, kMaxBlockRows);
+    const int blocks = DivideUp(rows, BlockRows(products[i].weight.shape));
     const int width = OutputsPerPanel(products[i].weight.shape);
     const int first_panel = std::min(products[i].first_needed, outputs) / width;
     const int panels = DivideUp(outputs, width) - first_panel;
@@ -133,18 +182,19 @@ void Multiply(std::span<const Product> products, Context& context) {
     const auto tasks = std::ranges::upper_bound(all, task, {}, &Tasks::end);
     const int index = task - tasks->end + tasks->blocks * tasks->panels, block = index / tasks->panels;
     const int first = tasks->rows * block / tasks->blocks, end = tasks->rows * (block + 1) / tasks->blocks;
-    HWY_DYNAMIC_DISPATCH(MultiplyBlock)(products[tasks - all.begin()],
+    const size_t i = tasks - all.begin();
+    HWY_DYNAMIC_DISPATCH(MultiplyBlock)(products[i], phase, rounded[i],
                                         tasks->first_panel + index % tasks->panels, first, end - first,
                                         scratch);
   });
 }
 
 void Run(const Linear& op, Context& context) {
-  Multiply({{{op.in, op.weight, 0, op.out, op.first_needed}}}, context);
+  Multiply({{{op.in, op.weight, 0, op.out, op.first_needed}}}, op.phase, context);
 }
 
 void Run(const LinearToFloat& op, Context& context) {
-  Multiply({{{op.in, op.weight, 0, op.out, op.first_needed}}}, context);
+  Multiply({{{op.in, op.weight, 0, op.out, op.first_needed}}}, op.phase, context);
 }
 
 }  // namespace mekong::kernels::cpu

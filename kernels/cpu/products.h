@@ -1,10 +1,10 @@
-// Multiplies activations by packed weights. Both phases take this path, since its sums have one order for any
-// number of rows.
+// Multiplies activations by packed weights. Sums have one order for any number of rows.
 #pragma once
 
 #include <span>
 #include <variant>
 
+#include "kernels/batch.h"
 #include "kernels/cpu/context.h"
 #include "kernels/types.h"
 #include "kernels/weight.h"
@@ -21,6 +21,6 @@ struct Product {
 };
 
 // All in one parallel loop.
-void Multiply(std::span<const Product> products, Context& context);
+void Multiply(std::span<const Product> products, Phase phase, Context& context);
 
 }  // namespace mekong::kernels::cpu

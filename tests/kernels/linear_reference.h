@@ -41,7 +41,7 @@ inline bool IsCuda(const Device& device) { return device.Name().find("(sm_") != 
 inline bool Lacks(const Device& device, WeightFormat format) {
   if (IsCuda(device)) return format.integer();
 
-  return format.integer() && !IsCuda(device);
+  return false;
 }
 
 // Whether a product by this weight first rounds its inputs to FP8, as Hopper's tensor cores need.

@@ -1,0 +1,37 @@
+// Activations in 8 bits, as products by integer weights take them.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/batch.h"
+#include "kernels/cpu/integer_panel.h"
+#include "kernels/types.h"
+#include "kernels/weight_format.h"
+
+namespace mekong::kernels::cpu {
+
+// An integer under 2^22 that is added to the bits of this float is added to its value.
+inline constexpr float kCarrier = 0x1.8p23f;
+
+// One row's columns of one slice.
+struct alignas(32) RoundedSlice {
+  int8_t values[kSliceColumns];  // from -127 to 127
+  float scales[kSliceGroups];    // NaN for a group that is not finite
+  // For each 16 or 32 columns that share a weight scale, -MiddleLevel times the sum of their values. A dot
+  // product with levels that starts here is one with signed levels.
+  int32_t starts[2 * kSliceGroups];
+  float sums[kSliceGroups];      // scaled, for each 32 or 128 columns that share a bias
+  float carriers[kSliceGroups];  // kCarrier * scale
+};
+
+// Whether scales are powers of two, which spares a multiplication for each group but wastes half a bit. That
+// is so for formats whose groups cost a second multiplication anyway, and which were made for inputs with
+// just one scale for 256 columns.
+constexpr bool ScalesByPowersOfTwo(WeightFormat format, Phase phase) {
+  return phase == Phase::kPrefill && format.scaling >= Scaling::kNested32;
+}
+
+// Rounds each row of `in` on its own, for a weight of this format. `out` is [slices, rows].
+void RoundRows(Matrix<const Bf16> in, WeightFormat format, Phase phase, Matrix<RoundedSlice> out);
+
+}  // namespace mekong::kernels::cpu
