@@ -63,7 +63,7 @@ __global__ void __maxnreg__(kIntegers ? 96 : 80)
   __syncthreads();
   if (Warp() > 0) return;
   WriteSums(JoinSlices<1>(memory.slices, order, 0), strip.index, /*swiglu=*/true, Output(hidden),
-            [&](int token) -> int { return token == 0 ? row * gridDim.y + blockIdx.y : -1; });
+            [&](int token) { return token == 0 ? static_cast<int>(row * gridDim.y + blockIdx.y) : -1; });
 }
 
 struct DownMemory {

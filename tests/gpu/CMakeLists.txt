@@ -2,7 +2,7 @@
 add_library(mekong_gpu_ops OBJECT device_test.cc test_device.cc)
 add_library(mekong_gpu_nccl OBJECT nccl_test.cc)
 add_library(mekong_gpu_benchmark OBJECT benchmark.cc random_weights.cc tracing_device.cc)
-target_link_libraries(mekong_gpu_benchmark PUBLIC mekong_checkpoint mekong_worker absl::flags absl::flags_parse)
+target_link_libraries(mekong_gpu_benchmark PUBLIC mekong_checkpoint mekong_random_rows mekong_worker absl::flags absl::flags_parse)
 foreach(name ops nccl benchmark)
   target_link_libraries(mekong_gpu_${name} PUBLIC mekong_base GTest::gmock)
   target_compile_options(mekong_gpu_${name} PRIVATE -O0)

@@ -17,9 +17,11 @@
 #include "tests/benchmarks/images.h"
 #include "tests/gpu/random_weights.h"
 #include "tests/gpu/tracing_device.h"
+#include "tests/kernels/random_rows.h"
 #include "worker/executor.h"
 
 ABSL_FLAG(std::string, model, "", "A folder with config.json");
+ABSL_FLAG(std::string, format, "", "Of the weights, instead of the config's: Int4NestedMin32 is Q4_K");
 ABSL_FLAG(int, tp, 1, "The degree, of which the first rank is run");
 ABSL_FLAG(int, prompt, 8192, "Tokens of the prefill step");
 ABSL_FLAG(int, context, 2048, "Tokens that each decoding stream has, at most --prompt");
@@ -37,6 +39,18 @@ namespace {
 constexpr int kDraftVocabulary = 32768;
 constexpr int kRounds = 3;
 constexpr int64_t kGraphBytes = 256 << 20;
+
+kernels::WeightFormat ChosenFormat(const checkpoint::Config& config) {
+  const std::string name = absl::GetFlag(FLAGS_format);
+  std::string names;
+  for (const kernels::WeightFormat format : kernels::kIntegerFormats) {
+    if (FormatName(format) == name) return format;
+    names += " " + FormatName(format);
+  }
+  QCHECK(name.empty()) << "--format takes one of" << names;
+  const bool fp8 = config.quantization.method == checkpoint::QuantizationConfig::Method::kFp8;
+  return fp8 ? kernels::kFp8Format : kernels::kBf16Format;
+}
 
 wire::Limits MakeLimits(const wire::ModelShape& shape, int slots, int reply_tokens) {
   wire::Limits limits;
@@ -58,8 +72,8 @@ class Bench {
         device_(kernels::cuda::MakeDevice(0).value(),
                 {absl::GetFlag(FLAGS_terabytes) * 1e12, absl::GetFlag(FLAGS_teraflops) * 1e12}),
         group_{.ranks = plan_.ranks_size()},
-        model_(*RandomWeights(shape_, plan_.ranks(0), config.fp8, device_, arena_, io_.staging), shape_,
-               plan_.ranks(0)),
+        model_(*RandomWeights(shape_, plan_.ranks(0), ChosenFormat(config), device_, arena_, io_.staging),
+               shape_, plan_.ranks(0)),
         executor_(device_, group_, arena_, model_, options_) {
     QCHECK_OK(arena_.status());
     device_.RouteAtRandom(std::max(limits_.max_prefill_rows(), limits_.max_decode_rows()),

@@ -1,5 +1,6 @@
 // What is particular to the CUDA device, and the shapes that reach each of its product kernels.
 #include <algorithm>
+#include <array>
 #include <thread>
 #include <vector>
 
@@ -134,7 +135,7 @@ TEST_P(CudaProductTest, EveryTileAndSplitOfALinearAgrees) {
 }
 
 TEST_P(CudaProductTest, StreamedAndSortedExpertsAgree) {
-  const int rows = Size(150, 2000), hidden = Size(640, 2048), experts = Size(3, 32);
+  const int rows = Size(150, 2000), hidden = Size(1024, 2048), experts = Size(3, 32);
   const Matrix<Bf16> in = RandomRows(rows, hidden), out = Poisoned<Bf16>(rows, hidden);
   const Matrix<float> router = Upload(Normal(rows * (experts + 1)), rows, experts + 1);
   Experts op = MakeExperts(in, router, Size(2, 8), Size(128, 512), out);
@@ -178,6 +179,53 @@ TEST_P(CudaProductTest, OverlappingKernelsGiveWhatSeparateOnesDo) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Cuda, CudaProductTest, PhasesAndFormats(), PhaseAndFormatName);
+
+using CudaIntegerTest = CudaProductTest;
+
+TEST_P(CudaIntegerTest, EachWeightIsRoundedOnce) {
+  constexpr int kOutputs = 16, kColumns = 192;
+  const TestWeight weight = MakeWeight(kOutputs, kColumns);
+  std::vector<float> identity(kColumns * kColumns), expected;
+  for (int row = 0; row < kColumns; ++row) {
+    identity[row * kColumns + row] = 1;
+    for (int output = 0; output < kOutputs; ++output) expected.push_back(weight.Row(0, output)[row]);
+  }
+  const Matrix<float> out = Poisoned<float>(kColumns, kOutputs);
+  RunOp(LinearToFloat{phase(), Upload(ToBf16s(identity), kColumns, kColumns), weight.weight, out});
+  EXPECT_TRUE(AllNear(Download(out), expected, 0, 0));
+}
+
+INSTANTIATE_TEST_SUITE_P(Cuda, CudaIntegerTest, PhasesAndIntegerFormats(), PhaseAndFormatName);
+
+// One row streams its experts, 24 are sorted and streamed, and 40 are tiled. Each projection down is longer
+// than what a warp keeps in flight, and ends with half a block.
+TEST_F(CudaTest, ExpertsOfMixedFormatsAgreeInEveryKernel) {
+  constexpr int kRows = 40, kExperts = 3, kWidth = 448;
+  const int hidden = Size(64, 2048);
+  const Matrix<Bf16> in = RandomRows(kRows, hidden), out = Poisoned<Bf16>(kRows, hidden);
+  const Matrix<float> router = Upload(Normal(kRows * (kExperts + 1)), kRows, kExperts + 1);
+  const WeightFormat table = {Codes::kTable4, Scaling::kNested32}, five = {Codes::kInt5, Scaling::kHalfMin32},
+                     eight = {Codes::kInt8, Scaling::kZeroPoint32};
+  for (const auto& [up, down, shared_up, shared_down] : {std::array{five, kQ4KFormat, kBf16Format, eight},
+                                                         {table, kQ6KFormat, eight, five},
+                                                         {kQ4KFormat, table, kQ6KFormat, kBf16Format}}) {
+    const Weight weights[] = {RandomWeight({2 * kWidth, hidden, kExperts, true, up}).weight,
+                              RandomWeight({hidden, kWidth, kExperts, false, down}).weight,
+                              RandomWeight({2 * kWidth, hidden, 1, true, shared_up}).weight,
+                              RandomWeight({hidden, kWidth, 1, false, shared_down}).weight};
+    const auto run = [&](int rows) {
+      RunOp(Experts{Phase::kDecode, in.Rows(0, rows), router.Rows(0, rows), /*per_token=*/1,
+                    /*renormalize=*/true,
+                    /*first_expert=*/0, weights[0], weights[1], weights[2], weights[3], out.Rows(0, rows)});
+      return Download(out.Rows(0, rows));
+    };
+    const std::vector<Bf16> all = run(kRows);
+    for (const int rows : {1, 24}) {
+      EXPECT_TRUE(SameBits(run(rows), {all.begin(), all.begin() + rows * hidden}))
+          << FormatName(down) << ", " << rows << " rows";
+    }
+  }
+}
 
 }  // namespace
 }  // namespace mekong::kernels

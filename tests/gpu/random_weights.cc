@@ -1,32 +1,33 @@
 #include "tests/gpu/random_weights.h"
 
 #include <algorithm>
-#include <cmath>
+#include <map>
 #include <random>
+#include <string>
+#include <tuple>
 #include <vector>
 
 #include "checkpoint/tensor_table.h"
+#include "tests/kernels/random_rows.h"
 
 namespace mekong::benchmarks {
 namespace {
 
 using checkpoint::Declaration;
 using checkpoint::Parameter;
+using kernels::WeightFormat;
 
-constexpr int kValues = 1 << 20;
+constexpr int kValues = 1 << 18;
 
 class RandomLoader final : public worker::WeightLoader {
  public:
-  RandomLoader(std::vector<Declaration> declarations, bool fp8, kernels::Device& device, worker::Arena& arena,
-               worker::Staging& staging)
-      : declarations_(std::move(declarations)), fp8_(fp8), device_(device), arena_(arena), staging_(staging) {
-    std::minstd_rand random;
-    std::normal_distribution<float> normal(0, 0.02f);
-    for (int i = 0; i < kValues; ++i) {
-      values_.push_back(kernels::ToBf16(normal(random)));
-      codes_.push_back(random() % 127 | (random() & 0x80));
-    }
-  }
+  RandomLoader(std::vector<Declaration> declarations, WeightFormat format, kernels::Device& device,
+               worker::Arena& arena, worker::Staging& staging)
+      : declarations_(std::move(declarations)),
+        format_(format),
+        device_(device),
+        arena_(arena),
+        staging_(staging) {}
 
   kernels::Weight Matrix(Parameter parameter, int layer) override {
     return Stacked({parameter}, layer).front();
@@ -36,12 +37,10 @@ class RandomLoader final : public worker::WeightLoader {
     std::vector<kernels::Weight> weights;
     for (const Parameter parameter : parameters) {
       const Declaration& declaration = Find(parameter, layer);
-      const bool kept = parameter == Parameter::kGdnGates || parameter == Parameter::kRouter ||
-                        parameter == Parameter::kOutputHead || parameter == Parameter::kMtpProjection;
-      const auto format =
-          fp8_ && !kept && declaration.MayBeFp8() ? kernels::kFp8Format : kernels::kBf16Format;
+      const WeightFormat format = FormatOf(declaration);
       if (weights.empty() || weights.back().shape.format != format) {
-        weights.push_back({declaration.Shape(format)});
+        weights.push_back({{declaration.rows, static_cast<int>(declaration.PaddedColumns()),
+                            declaration.matrices, declaration.kind == Declaration::Kind::kSwiglu, format}});
       } else {
         weights.back().shape.rows += declaration.rows;
       }
@@ -72,39 +71,53 @@ class RandomLoader final : public worker::WeightLoader {
     });
   }
 
+  WeightFormat FormatOf(const Declaration& declaration) const {
+    const Parameter parameter = declaration.parameter;
+    if (parameter == Parameter::kOutputHead || parameter == Parameter::kEmbedding) {
+      return format_.integer() ? WeightFormat{kernels::Codes::kInt6, kernels::Scaling::kNested16}
+                               : kernels::kBf16Format;
+    }
+    const bool kept = declaration.kind == Declaration::Kind::kPlainMatrix ||
+                      parameter == Parameter::kGdnGates || parameter == Parameter::kRouter ||
+                      parameter == Parameter::kMtpProjection;
+    const bool whole_blocks = declaration.columns.count % kernels::kScaleBlock == 0;
+    return !kept && (whole_blocks || format_.integer()) ? format_ : kernels::kBf16Format;
+  }
+
   // The same block of rows again and again, and the first expert copied to the others.
   void Fill(kernels::Weight& weight) {
     const kernels::WeightShape& shape = weight.shape;
     const int64_t bytes = device_.WeightBytes(shape);
     weight.data = arena_.Array<std::byte>(bytes);
     if (weight.data == nullptr || bytes == 0) return;
-    const void* values =
-        shape.format == kernels::kFp8Format ? static_cast<void*>(codes_.data()) : values_.data();
-    for (int row = 0, most = kValues / shape.columns; row < shape.rows; row += most) {
-      device_.Pack(weight, {0, row, std::min(most, shape.rows - row), values, scales_.data()});
+    const int most = std::min(shape.rows, kValues / shape.columns);
+    const kernels::RandomRows& rows = rows_
+                                          .try_emplace({FormatName(shape.format), most, shape.columns},
+                                                       shape.format, most, shape.columns, random_)
+                                          .first->second;
+    for (int row = 0; row < shape.rows; row += most) {
+      device_.Pack(weight, rows.For({0, row, std::min(most, shape.rows - row)}));
     }
     const int64_t each = bytes / shape.count;
     for (int i = 1; i < shape.count; ++i) device_.Copy(weight.data + i * each, weight.data, each);
   }
 
   std::vector<Declaration> declarations_;
-  bool fp8_;
+  WeightFormat format_;
   kernels::Device& device_;
   worker::Arena& arena_;
   worker::Staging& staging_;
-  std::vector<kernels::Bf16> values_;
-  std::vector<uint8_t> codes_;
-  std::vector<uint32_t> scales_ =
-      std::vector(kValues / kernels::kScaleBlock, kernels::BitCast<uint32_t>(2e-4f));
+  std::mt19937 random_;
+  std::map<std::tuple<std::string, int, int>, kernels::RandomRows> rows_;
 };
 
 }  // namespace
 
 std::unique_ptr<worker::WeightLoader> RandomWeights(const wire::ModelShape& shape, const wire::Shard& shard,
-                                                    bool fp8, kernels::Device& device, worker::Arena& arena,
-                                                    worker::Staging& staging) {
-  return std::make_unique<RandomLoader>(checkpoint::DeclareParameters(shape, shard, {}), fp8, device, arena,
-                                        staging);
+                                                    WeightFormat format, kernels::Device& device,
+                                                    worker::Arena& arena, worker::Staging& staging) {
+  return std::make_unique<RandomLoader>(checkpoint::DeclareParameters(shape, shard, {}), format, device,
+                                        arena, staging);
 }
 
 }  // namespace mekong::benchmarks

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "absl/strings/str_format.h"
+#include "checkpoint/weight_bytes.h"
 
 namespace mekong::benchmarks {
 namespace {
@@ -17,7 +18,9 @@ constexpr int kShifts = 61;
 
 bool IsFp8(const Weight& weight) { return weight.shape.format == kFp8Format; }
 double MatrixBytes(const Weight& weight) {
-  return (IsFp8(weight) ? 1.0 : 2.0) * weight.shape.rows * weight.shape.columns;
+  WeightShape one = weight.shape;
+  one.count = 1;
+  return checkpoint::DenseBytes(one);
 }
 
 // For one row, counted as if in bf16.

@@ -29,11 +29,6 @@ struct Mixture {
 
 class ExpertsTest : public OpTest, public testing::WithParamInterface<PhaseAndFormat> {
  protected:
-  void SetUp() override {
-    OpTest::SetUp();
-    if (!IsSkipped() && Lacks(device(), std::get<1>(GetParam()))) GTEST_SKIP();
-  }
-
   void Prepare(const Mixture& mixture) {
     mixture_ = mixture;
     const WeightFormat format = std::get<1>(GetParam());

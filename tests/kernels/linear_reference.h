@@ -36,14 +36,6 @@ inline std::string PhaseAndFormatName(const testing::TestParamInfo<PhaseAndForma
 
 inline double ReferenceSigmoid(double x) { return 1 / (1 + std::exp(-x)); }
 
-inline bool IsCuda(const Device& device) { return device.Name().find("(sm_") != std::string::npos; }
-
-inline bool Lacks(const Device& device, WeightFormat format) {
-  if (IsCuda(device)) return format.integer();
-
-  return false;
-}
-
 // Whether a product by this weight first rounds its inputs to FP8, as Hopper's tensor cores need.
 inline bool RoundsInputs(const Device& device, Phase phase, const TestWeight& weight) {
   return phase == Phase::kPrefill && weight.weight.shape.format == kFp8Format &&

@@ -12,11 +12,6 @@ namespace {
 
 class LinearTest : public OpTest, public testing::WithParamInterface<PhaseAndFormat> {
  protected:
-  void SetUp() override {
-    OpTest::SetUp();
-    if (!IsSkipped() && Lacks(device(), std::get<1>(GetParam()))) GTEST_SKIP();
-  }
-
   TestWeight MakeWeight(int outputs, int columns, bool swiglu = false) {
     return RandomWeight({.rows = swiglu ? 2 * outputs : outputs,
                          .columns = columns,
@@ -237,7 +232,6 @@ TEST_F(EmbedTest, GivesHeldRowsAndZerosForOthers) {
 }
 
 TEST_F(EmbedTest, RoundsIntegerWeightsOnce) {
-  if (Lacks(device(), kQ4KFormat)) GTEST_SKIP();
   for (const WeightFormat format : kIntegerFormats) ExpectRows(format, 150);
 }
 

@@ -76,6 +76,8 @@ std::vector<float> OpTest::Normal(int64_t count, float deviation, float mean) {
 TestWeight OpTest::RandomWeight(const WeightShape& shape) {
   const RandomRows rows(shape.format, shape.count * shape.rows, shape.columns, random_);
   TestWeight result = {{shape, Allocate(device_->WeightBytes(shape))}, rows.Values()};
+  // A GPU rounds each weight, and the errors of equal codes are not independent.
+  if (shape.format.integer() && IsCuda(*device_)) result.values = ToFloats(ToBf16s(result.values));
   constexpr int kPiece = 37;
   for (int matrix = 0; matrix < shape.count; ++matrix) {
     for (int row = 0; row < shape.rows; row += kPiece) {

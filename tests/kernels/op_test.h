@@ -28,6 +28,8 @@ std::vector<float> ToFloats(const std::vector<Bf16>& values);
 inline std::vector<float> ToFloats(std::vector<float> values) { return values; }
 std::vector<Bf16> ToBf16s(const std::vector<float>& values);
 
+inline bool IsCuda(const Device& device) { return device.Name().find("(sm_") != std::string::npos; }
+
 // Each |actual - expected| is at most absolute + relative * |expected|, plus six deviations of noise
 // where each value's `variances` are given. NaN fails.
 testing::AssertionResult AllNear(const std::vector<float>& actual, const std::vector<float>& expected,
