@@ -1,5 +1,4 @@
 // Times whole steps of a bf16 checkpoint on the CPU, from the step's message to its result.
-#include <cmath>
 #include <fstream>
 #include <string>
 
@@ -9,6 +8,7 @@
 #include "absl/time/clock.h"
 #include "checkpoint/checkpoint.h"
 #include "tests/benchmarks/admissions.h"
+#include "tests/benchmarks/floors.h"
 #include "tests/benchmarks/images.h"
 #include "tests/benchmarks/limits.h"
 #include "tests/worker/ranks.h"
@@ -19,55 +19,10 @@ ABSL_FLAG(int, tp, 1, "Ranks, which share the threads");
 namespace mekong::benchmarks {
 namespace {
 
-using kernels::kGdnHeadSize;
 using kernels::kPageTokens;
 using worker::Ranks;
 
 constexpr int kSlots = 32, kMaxLength = 8192, kPrefillRows = 512, kDrafts = 3, kDraftVocabulary = 32768;
-
-// What a pass over a model cannot avoid.
-class Floors {
- public:
-  explicit Floors(const wire::ModelShape& shape) : shape_(shape) {
-    const double hidden = shape.hidden_size();
-    const auto& attention = shape.attention();
-    const auto& gdn = shape.gated_delta();
-    const double queries = attention.query_heads() * attention.head_size();
-    const double keys = attention.kv_heads() * attention.head_size();
-    for (const int mixer : shape.layers()) {
-      weights_ += hidden * (3 * shape.ffn_width() + shape.experts().count());
-      if (mixer == wire::ModelShape::ATTENTION) {
-        weights_ += hidden * (queries * (2 + attention.output_gate()) + 2 * keys);
-        kv_bytes_ += 4 * keys;
-        flops_per_key_ += 4 * queries;
-      } else {
-        weights_ +=
-            hidden * (kGdnHeadSize * (2 * gdn.key_heads() + 3 * gdn.value_heads()) + 2 * gdn.value_heads());
-        state_bytes_ += gdn.value_heads() * kernels::kStateBlockBytes;
-      }
-    }
-  }
-
-  // Each sequence runs `rows_each` tokens from `position` on, and takes `draws_each` rows of logits. The GDN
-  // recurrence's arithmetic is left out, and rows are taken to choose their experts independently.
-  Work Pass(int sequences, int rows_each, int position, int draws_each) const {
-    const auto& experts = shape_.experts();
-    const double rows = sequences * rows_each, head = 1.0 * shape_.vocab_size() * shape_.hidden_size();
-    const double expert = 3.0 * shape_.hidden_size() * experts.width() * shape_.layers_size();
-    const double chosen =
-        experts.count() * (1 - std::pow(1 - 1.0 * experts.per_token() / std::max(experts.count(), 1), rows));
-    return {
-        .bytes = 2 * (weights_ + chosen * expert + head) + sequences * (state_bytes_ + kv_bytes_ * position),
-        .flops = 2 * rows * (weights_ + experts.per_token() * expert) + 2 * sequences * draws_each * head +
-                 rows * flops_per_key_ * (position + (rows_each + 1) / 2.0),
-        .tokens = sequences * rows_each};
-  }
-
- private:
-  const wire::ModelShape& shape_;
-  double weights_ = 0;  // that every token meets, the output head aside
-  double kv_bytes_ = 0, flops_per_key_ = 0, state_bytes_ = 0;
-};
 
 worker::RunnerOptions Options(const wire::ModelShape& shape, int ranks) {
   worker::RunnerOptions options{.threads = std::max(absl::GetFlag(FLAGS_threads) / ranks, 1)};
@@ -82,7 +37,8 @@ worker::RunnerOptions Options(const wire::ModelShape& shape, int ranks) {
 
 class Bench {
  public:
-  Bench(const wire::ModelShape& shape, Ranks& ranks) : shape_(shape), floors_(shape), ranks_(ranks) {}
+  Bench(const checkpoint::Checkpoint& model, Ranks& ranks)
+      : shape_(model.shape), floors_(model), ranks_(ranks) {}
 
   void Prefill(int length) {
     const std::string name = absl::StrFormat("Prefill, %d tokens", length);
@@ -181,7 +137,7 @@ void Main() {
   absl::PrintF("TP %d, loaded in %.2f s\n", absl::GetFlag(FLAGS_tp),
                absl::ToDoubleSeconds(absl::Now() - start));
 
-  Bench bench(checkpoint->shape, ranks);
+  Bench bench(*checkpoint, ranks);
   bench.Prefill(16);
   bench.Prefill(512);
   bench.Prefill(4096);

@@ -1,0 +1,45 @@
+// Tells `./run benchmark` its floors. Prints the model's bytes, and then answers each line of passes with the
+// seconds that they need at the host's present limits, and the limit that matters most.
+#include <iostream>
+#include <sstream>
+#include <string>
+
+#include "absl/flags/flag.h"
+#include "absl/log/check.h"
+#include "absl/strings/str_format.h"
+#include "tests/benchmarks/floors.h"
+#include "tests/benchmarks/images.h"
+
+ABSL_FLAG(std::string, model, "", "A checkpoint's folder or file");
+ABSL_FLAG(std::string, quantize, "", "As the server's");
+
+namespace mekong::benchmarks {
+namespace {
+
+void Main() {
+  const absl::StatusOr<checkpoint::Checkpoint> checkpoint = checkpoint::Open(absl::GetFlag(FLAGS_model));
+  QCHECK_OK(checkpoint);
+  const Floors floors(*checkpoint, absl::GetFlag(FLAGS_quantize));
+  std::cout << absl::StrFormat("%.0f", floors.weight_bytes()) << std::endl;
+  for (std::string line; std::getline(std::cin, line);) {
+    const Limits limits = MeasureLimits();
+    std::istringstream passes(line);
+    int sequences, rows, position, draws, image_tokens;
+    double times, seconds = 0;
+    Work work;
+    while (passes >> sequences >> rows >> position >> draws >> image_tokens >> times) {
+      work = floors.Pass(sequences, rows, position, draws);
+      if (image_tokens > 0) work.flops += TowerFlops(checkpoint->shape, image_tokens);
+      seconds += times * Floor(work, limits);
+    }
+    std::cout << seconds << ' ' << Bound(work, limits) << std::endl;
+  }
+}
+
+}  // namespace
+}  // namespace mekong::benchmarks
+
+int main(int argc, char** argv) {
+  mekong::benchmarks::Start(argc, argv);
+  mekong::benchmarks::Main();
+}
