@@ -9,6 +9,8 @@
 
 #include <cstdint>
 
+#include "kernels/types.h"
+
 #ifndef __CUDACC__
 #include "tests/fibers/ptx_twins.h"
 #else
@@ -120,6 +122,20 @@ MEKONG_PTX void LoadMatricesTransposed(uint32_t (&m)[4], const void* row) {
 MEKONG_PTX uint32_t Transpose(uint32_t matrix) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
   return matrix;
+}
+
+// Transposes two matrices into shared memory, where their rows are `stride` numbers apart.
+MEKONG_PTX void StoreTransposed(Bf16* first, Bf16* second, int stride, uint32_t m0, uint32_t m1) {
+  const int lane = threadIdx.x % 32;
+#if __CUDA_ARCH__ >= 900
+  asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1,%2};" ::"r"(
+                   SharedAddress((lane & 8 ? second : first) + lane % 8 * stride)),
+               "r"(m0), "r"(m1)
+               : "memory");
+#else
+  reinterpret_cast<uint32_t*>(first + lane / 4 * stride)[lane % 4] = Transpose(m0);
+  reinterpret_cast<uint32_t*>(second + lane / 4 * stride)[lane % 4] = Transpose(m1);
+#endif
 }
 
 #define MEKONG_MMA(shape_and_types)                                                                         \

@@ -130,8 +130,9 @@ class Loader {
 // Where a warpgroup turns its results around, so that they are written 16 bytes at a time.
 struct ResultMemory {
   static constexpr int kTokens = 64;
+  static constexpr int kStride = kTileRows / 2 + 8;  // so that eight tokens use all banks
 
-  alignas(16) Bf16 results[kTokens][kTileRows / 2 + 8];  // padded so that eight tokens use all banks
+  alignas(16) Bf16 results[kTokens][kStride];
 };
 
 // Writes a warp's sums: kStrips strips from `first_strip` on, by kTiles times 8 tokens from `first_token` on.
@@ -177,41 +178,63 @@ struct Results {
   }
 
   __device__ void Turn(int first_tile, ResultMemory& memory) const {
-    const auto for_each = [&](auto write) {
+    const auto for_each_two_tiles = [&](auto write) {
 #pragma unroll
-      for (int i = 0; i < kStrips * min(kTiles, ResultMemory::kTokens / 8); ++i) {
-        const int strip = i % kStrips, tile = i / kStrips;
-        const int column = (first_strip + strip) % 4 * job.weight.StripOutputs() + Lane() % 4 * 2;
-        write(memory.results[8 * tile + Lane() / 4] + column, sums[strip][first_tile + tile]);
+      for (int i = 0; i < kStrips * min(kTiles, ResultMemory::kTokens / 8) / 2; ++i) {
+        const int strip = i % kStrips, tile = i / kStrips * 2;
+        const int column = (first_strip + strip) % 4 * job.weight.StripOutputs();
+        write(memory.results[8 * tile] + column, sums[strip] + first_tile + tile);
       }
     };
+    constexpr int kStride = ResultMemory::kStride;
     if (job.weight.swiglu) {
-      for_each([](Bf16* to, const float (&four)[4]) {
-        Store(to, Transpose(PackBf16(Swiglu(four[0], four[2]), Swiglu(four[1], four[3]))));
+      for_each_two_tiles([](Bf16* to, const float (*tiles)[4]) {
+        const auto pair = [](const float (&four)[4]) {
+          return PackBf16(Swiglu(four[0], four[2]), Swiglu(four[1], four[3]));
+        };
+        StoreTransposed(to, to + 8 * kStride, kStride, pair(tiles[0]), pair(tiles[1]));
       });
     } else {
-      for_each([](Bf16* to, const float (&four)[4]) {
-        Store(to, Transpose(PackBf16(four[0], four[1])));
-        Store(to + 8, Transpose(PackBf16(four[2], four[3])));
+      for_each_two_tiles([](Bf16* to, const float (*tiles)[4]) {
+#pragma unroll
+        for (int i = 0; i < 2; ++i, to += 8 * kStride) {
+          StoreTransposed(to, to + 8, kStride, PackBf16(tiles[i][0], tiles[i][1]),
+                          PackBf16(tiles[i][2], tiles[i][3]));
+        }
       });
     }
   }
 
   __device__ void WriteTurned(int first, int warpgroup, const ResultMemory& memory) const {
-    const int halved = job.weight.swiglu, row_threads = 8 >> halved, thread = threadIdx.x % kWarpgroupThreads;
-    const int offset = (thread & (row_threads - 1)) * 8;
+    constexpr int kPassTokens = kWarpgroupThreads / 8, kPasses = ResultMemory::kTokens / kPassTokens;
+    const int halved = job.weight.swiglu, thread = threadIdx.x % kWarpgroupThreads;
+    const int offset = (thread & (7 >> halved)) * 8;
     const int column = ((item.first_row + warpgroup * kTileRows / 2) >> halved) + offset;
     const int left = job.out.columns - column, tokens = min(ResultMemory::kTokens, item.tokens - first);
+    const auto token_of = [&](int pass) { return (thread + pass * kWarpgroupThreads) >> (3 - halved); };
+    const auto target = [&](int token) {
+      return static_cast<Bf16*>(job.out.data) + output_rows[first + token] * job.out.stride + column;
+    };
+    if (left < 8) {
 #pragma unroll 1
-    for (int token = thread >> (3 - halved); token < tokens; token += kWarpgroupThreads / 8 << halved) {
-      Bf16* to = static_cast<Bf16*>(job.out.data) + output_rows[first + token] * job.out.stride + column;
-      const Bf16* from = memory.results[token] + offset;
-      if (left >= 8) {
-        StoreGlobal(to, Load<uint4>(from));
-      } else {
+      for (int pass = 0; token_of(pass) < tokens; ++pass) {
 #pragma unroll 1
-        for (int i = 0; i < left; ++i) to[i] = from[i];
+        for (int i = 0; i < left; ++i) target(token_of(pass))[i] = memory.results[token_of(pass)][offset + i];
       }
+      return;
+    }
+    // All reads come first, so that they overlap.
+    uint4 pieces[kPasses];
+    Bf16* targets[kPasses];
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int token = min(token_of(pass), tokens - 1);
+      pieces[pass] = Load<uint4>(memory.results[token] + offset);
+      targets[pass] = target(token);
+    }
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      if (token_of(pass) < tokens) StoreGlobal(targets[pass], pieces[pass]);
     }
   }
 };

@@ -65,6 +65,11 @@ void WaitForCopies() {
 void LoadMatrices(uint32_t (&m)[4], const void* row);
 void LoadMatricesTransposed(uint32_t (&m)[4], const void* row);
 uint32_t Transpose(uint32_t matrix);
+inline void StoreTransposed(Bf16* first, Bf16* second, int stride, uint32_t m0, uint32_t m1) {
+  for (const auto& [to, matrix] : {std::pair(first, m0), std::pair(second, m1)}) {
+    reinterpret_cast<uint32_t*>(to + threadIdx.x % 32 / 4 * stride)[threadIdx.x % 4] = Transpose(matrix);
+  }
+}
 void Mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
 void MmaF16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
 

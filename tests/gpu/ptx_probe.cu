@@ -82,6 +82,11 @@ __device__ void Matrices(Probe& p) {
   LoadMatrices(plain, row);
   LoadMatricesTransposed(transposed, row);
   p.Take(plain), p.Take(transposed), p.Take(Transpose(p.Bits()));
+  __syncthreads();
+  auto* numbers = &Shared<Bf16>() + Warp() * 8 * 24;
+  StoreTransposed(numbers, numbers + 16, 24, plain[0], plain[1]);
+  __syncthreads();
+  for (int i = 0; i < 3; ++i) p.Take(tiles.a[3 * threadIdx.x + i]);
 }
 
 template <auto kMma, auto kPack>
