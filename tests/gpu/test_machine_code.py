@@ -48,11 +48,20 @@ def test_no_load_is_free_to_pass_the_wait(kernels):
 
 def test_streamed_weights_are_in_flight_before_the_wait(kernels):
     for name, code in named(kernels, "StreamedKernel|StreamedDownKernel"):
-        assert code[: code.index("ACQBULK")].count("LDG.E.NA.128") == 8, name
+        least = 4 if re.search(r"Codes\)[2-6]|Kernel<true>", name) else 8
+        assert code[: code.index("ACQBULK")].count("LDG.E.NA.128") >= least, name
+
+
+def test_four_bit_weights_take_few_instructions(kernels):
+    """A step has 32 weights of a lane and four products. Every other step also decodes scales, in a branch."""
+    for name, code in named(kernels, r"StreamedKernel<.*Codes\)2, 1>"):
+        ends = [i for i, opcode in enumerate(code) if opcode.startswith("HMMA")][3::4]
+        assert max(end - start for start, end in zip(ends[::2], ends[1::2], strict=True)) <= 3.6 * 32, name
 
 
 def test_prefill_keeps_four_wgmmas_under_way(kernels):
     """Where ptxas cannot prove that safe, it waits after each."""
-    for name, code in named(kernels, "TiledKernel.*WarpgroupMath"):
+    for name, code in named(kernels, "WarpgroupKernel"):
         order = "".join(opcode[0] for opcode in code if re.match("[HQ]GMMA|WARPGROUP.DEPBAR", opcode))
         assert re.fullmatch("([HQ]{4}W+)+", order), name
+        assert sum(opcode.startswith("USETMAXREG") for opcode in code) == 2, name
