@@ -1,0 +1,276 @@
+"""What a row measures. A load is called once a round on each engine, and sends each the same requests."""
+
+import base64
+import contextlib
+import io
+import json
+import random
+import statistics
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pydoc_data.topics import topics
+from typing import NamedTuple
+
+from PIL import Image
+
+from tests.benchmarks.engines import SAMPLING, Engine, Json, Mekong
+from tests.support.server import MEKONG, user
+
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+PROSE = "\n".join(topics.values())  # Python's manual: English with some code
+
+
+class Pass(NamedTuple):
+    """Of the model, as floor.cc reads it: each sequence runs `rows` tokens from `position` on."""
+
+    sequences: int
+    rows: int
+    position: int
+    draws: int = 1  # rows of logits for each sequence
+    image_tokens: int = 0
+    times: float = 1
+
+
+@dataclass(frozen=True)
+class Sample:
+    value: float  # seconds; for memory, bytes
+    tokens: int = 0  # in that time
+    passes: tuple[Pass, ...] = ()  # that it cannot do without
+
+
+class Load:
+    def __call__(self, engine: Engine, turn: int) -> Sample:
+        raise NotImplementedError
+
+    def llama_bench_flags(self) -> list[str]:
+        """Of the same work in a llama-bench, if it has any."""
+        return []
+
+
+def random_prompt(length: int, seed: int) -> list[int]:
+    """Of ordinary ids in the smallest vocabulary, the demo's. No two start alike."""
+    return random.Random(f"{length} {seed}").choices(range(256, 4000), k=length)
+
+
+def first_token(engine: Engine, path: str, body: Json) -> tuple[float, Json]:
+    seconds, answer = engine.post(path, SAMPLING | body | {"max_tokens": 1})
+    return seconds, answer["usage"]
+
+
+@dataclass(frozen=True)
+class Prefill(Load):
+    length: int
+
+    def __call__(self, engine: Engine, turn: int) -> Sample:
+        seconds, usage = first_token(engine, COMPLETIONS, {"prompt": random_prompt(self.length, turn)})
+        if usage["prompt_tokens"] != self.length or usage["prompt_tokens_details"]["cached_tokens"]:
+            raise RuntimeError(f"not the whole prompt was computed: {usage}")
+        return self.sample(seconds)
+
+    def sample(self, seconds: float) -> Sample:
+        return Sample(seconds, self.length, (Pass(1, self.length, 0),))
+
+    def llama_bench_flags(self) -> list[str]:
+        return ["-p", str(self.length), "-n", "0"]
+
+
+@dataclass(frozen=True)
+class Decode(Load):
+    """The time for each token while all streams run. A context that Prefill has just read comes from the cache."""
+
+    streams: int = 1
+    context: int = 16
+    tokens: int = 32
+    path: str = field(default=COMPLETIONS, init=False)
+
+    def body(self, engine: Engine, stream: int) -> Json:
+        return {"prompt": random_prompt(self.context, stream) + [256], "ignore_eos": True, "seed": stream}
+
+    def __call__(self, engine: Engine, turn: int) -> Sample:
+        arrivals: list[list[tuple[float, int]]] = [[] for _ in range(self.streams)]
+        # The first streams go on until the last has had its turn.
+        limit = {"max_tokens": 1 + self.tokens + 2 * (self.streams - 1)}
+
+        def read(stream: int) -> None:
+            with contextlib.closing(engine.stream(self.path, SAMPLING | limit | self.body(engine, stream))) as events:
+                for event in events:
+                    arrivals[stream].append(event)
+                    if all(own and own[-1][1] > self.tokens for own in arrivals):
+                        break
+
+        with ThreadPoolExecutor(self.streams) as pool:
+            list(pool.map(read, range(self.streams)))
+        if self.streams > 1:
+            engine.await_idle()
+        return self.sample(seconds_a_token(arrivals))
+
+    def sample(self, seconds: float) -> Sample:
+        return Sample(seconds, self.streams, (Pass(self.streams, 1, self.context + self.tokens // 2),))
+
+    def llama_bench_flags(self) -> list[str]:
+        return ["-p", "0", "-n", str(self.tokens)] if self == Decode() else []
+
+
+def seconds_a_token(arrivals: list[list[tuple[float, int]]]) -> float:
+    """Over the span in which every stream ran. Each has its times, with the tokens until then."""
+    start, end = max(own[0][0] for own in arrivals), min(own[-1][0] for own in arrivals)
+    spans = [[event for event in own if start <= event[0] <= end] for own in arrivals]
+    if any(len(span) < 2 for span in spans):
+        raise RuntimeError("the streams did not all run at once")
+    return 1 / statistics.mean((span[-1][1] - span[0][1]) / (span[-1][0] - span[0][0]) for span in spans)
+
+
+@dataclass(frozen=True)
+class Repeat(Decode):
+    """A reply that repeats its prompt, so that every draft is right."""
+
+    drafts: int = 5
+
+    def body(self, engine: Engine, stream: int) -> Json:
+        return {"prompt": [1000] * self.context, "logit_bias": {"1000": 100}}
+
+    def sample(self, seconds: float) -> Sample:
+        rows = 1 + self.drafts
+        return Sample(seconds, 1, (Pass(1, rows, self.context, draws=rows, times=1 / rows),))
+
+
+@dataclass(frozen=True)
+class Story(Decode):
+    """For the demo, whose drafts are as good as a trained model's. It fits the processor's cache, so has no floor."""
+
+    path: str = field(default=CHAT, init=False)
+
+    def body(self, engine: Engine, stream: int) -> Json:
+        messages = [user("Tell me a story about a fox who learns to fly.")]
+        return {"messages": messages, "temperature": 0.7, "chat_template_kwargs": {"enable_thinking": False}}
+
+    def sample(self, seconds: float) -> Sample:
+        return Sample(seconds, 1)
+
+
+def people(key: str) -> Json:
+    """A schema that no short reply completes."""
+    fields = {key: {"type": "integer"}, "sky": {"enum": ["sunny", "rainy"]}, "name": {"type": "string"}}
+    person = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+    return {"type": "array", "items": person, "minItems": 20}
+
+
+class SchemaDecode(Decode):
+    def body(self, engine: Engine, stream: int) -> Json:
+        return {"prompt": random_prompt(self.context, stream)} | engine.schema_fields(people("age"))
+
+
+class NewSchema(Load):
+    def __call__(self, engine: Engine, turn: int) -> Sample:
+        body = {"prompt": random_prompt(20, turn)} | engine.schema_fields(people(f"age_{turn}"))
+        return Sample(first_token(engine, COMPLETIONS, body)[0], passes=(Pass(1, 20, 0),))
+
+
+@dataclass(frozen=True)
+class CacheHit(Load):
+    """A question after a long system prompt: in the same chat as the last, or in a new one."""
+
+    same_chat: bool
+    characters: int = 8000
+
+    def ask(self, engine: Engine, turn: int) -> tuple[float, int]:
+        messages = [{"role": "system", "content": PROSE[: self.characters]}]
+        for question in range(turn + 1) if self.same_chat else [100 + turn]:
+            start = self.characters + 200 * question
+            messages += [user(PROSE[start : start + 200]), {"role": "assistant", "content": "Yes."}]
+        seconds, usage = first_token(engine, CHAT, {"messages": messages[:-1]})
+        return seconds, usage["prompt_tokens"]
+
+    def __call__(self, engine: Engine, turn: int) -> Sample:
+        if self.same_chat:
+            _, known = self.ask(engine, 2 * turn)
+        else:
+            self.ask(engine, 2 * turn)
+            known = Tokenize(self.characters)(engine, 0).tokens
+        seconds, length = self.ask(engine, 2 * turn + 1)
+        return Sample(seconds, passes=(Pass(1, length - known, known),))
+
+
+@dataclass(frozen=True)
+class Picture(Load):
+    """From a JPEG file to the first token."""
+
+    width: int
+    height: int
+
+    def __call__(self, engine: Engine, turn: int) -> Sample:
+        file = io.BytesIO()
+        coarse = Image.frombytes("RGB", (100, 75), random.Random(turn).randbytes(100 * 75 * 3))
+        coarse.resize((self.width, self.height)).save(file, "JPEG")
+        url = "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
+        content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What is this?"}]
+        seconds, usage = first_token(engine, CHAT, {"messages": [user(content)]})
+        image_tokens = round(self.width / 32) * round(self.height / 32)
+        if usage["prompt_tokens"] < image_tokens:
+            raise RuntimeError(f"the image was shrunk: {usage}")
+        return Sample(seconds, passes=(Pass(1, usage["prompt_tokens"], 0, image_tokens=image_tokens),))
+
+
+@dataclass(frozen=True)
+class Tokenize(Load):
+    characters: int
+
+    def __call__(self, engine: Engine, turn: int) -> Sample:
+        text = PROSE[turn * self.characters :][: self.characters]
+        seconds, answer = engine.post("/tokenize", {engine.text_field: text})
+        return Sample(seconds, len(answer["tokens"]))
+
+
+def mekong(engine: Mekong, command: str, *flags: object) -> str:
+    words = [MEKONG, command, "--server", engine.grpc_address, *flags]
+    return subprocess.run(list(map(str, words)), check=True, stdout=subprocess.PIPE, text=True, timeout=300).stdout
+
+
+@dataclass(frozen=True)
+class OverGrpc(Load):
+    """Through `mekong bench`. A peer has only HTTP."""
+
+    load: Prefill | Decode
+
+    def __call__(self, engine: Engine, turn: int) -> Sample:
+        if not isinstance(engine, Mekong):
+            return self.load(engine, 100 + turn)
+        if isinstance(self.load, Prefill):
+            prompt, reply, figure = self.load.length, 1, "time_to_first_token_ms"
+        else:
+            prompt, reply, figure = self.load.context, 1 + self.load.tokens, "time_per_token_ms"
+        flags = ["--input-tokens", prompt, "--output-tokens", reply, "--requests", 1, "--warmup", 0, "--json"]
+        return self.load.sample(json.loads(mekong(engine, "bench", *flags))[figure]["mean"] / 1000)
+
+
+@dataclass(frozen=True)
+class Generate(Load):
+    """`mekong generate` from launch to exit. A peer gets the request over HTTP, which costs it less."""
+
+    tokens: int = 32
+
+    def __call__(self, engine: Engine, turn: int) -> Sample:
+        text = "Once upon a time, there was a fox who"
+        if not isinstance(engine, Mekong):
+            return Sample(engine.post(COMPLETIONS, SAMPLING | {"prompt": text, "max_tokens": self.tokens})[0])
+        length = len(engine.post("/tokenize", {"prompt": text})[1]["tokens"])
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in SAMPLING.items()]
+        start = time.perf_counter()
+        mekong(engine, "generate", "--raw", "--max-tokens", self.tokens, *flags, text)
+        passes = Pass(1, length, 0), Pass(1, 1, length, times=self.tokens - 1)
+        return Sample(time.perf_counter() - start, self.tokens, passes)
+
+
+class Startup(Load):
+    def __call__(self, engine: Engine, turn: int) -> Sample:
+        return Sample(engine.startup)
+
+
+class Memory(Load):
+    """The sum of each process's peak, through loading and one request. It must precede its setup's other loads."""
+
+    def __call__(self, engine: Engine, turn: int) -> Sample:
+        engine.post(COMPLETIONS, SAMPLING | {"prompt": random_prompt(512, -1), "max_tokens": 2})
+        return Sample(engine.peak_bytes())
