@@ -2,6 +2,7 @@ mekong_library(checkpoint
   SOURCES checkpoint.cc config.cc generation_defaults.cc json_file.cc rope.cc safetensors.cc tensor_check.cc
           tensor_table.cc vision_config.cc weight_bytes.cc
           assumed_tensors.cc quantization_config.cc quantize.cc quantized_parts.cc stored_tensor.cc
+          container.cc gguf_file.cc gguf_settings.cc gguf_tensors.cc
   DEPS mekong_encodings mekong_model_proto mekong_planner absl::crc32c nlohmann_json::nlohmann_json PkgConfig::pcre2)
 target_compile_options(mekong_checkpoint PRIVATE -O1)
 
@@ -10,11 +11,12 @@ mekong_library(encodings SOURCES encoding.cc ggml_types.cc rounding.cc scaled_en
 target_compile_options(mekong_encodings PRIVATE -O3)
 target_compile_definitions(mekong_encodings PRIVATE $<TARGET_PROPERTY:mekong_kernels_cpu,INTERFACE_COMPILE_DEFINITIONS>)
 
-mekong_library(tokenizer_files SOURCES tokenizer_files.cc DEPS mekong_checkpoint simdjson::simdjson)
+mekong_library(tokenizer_files SOURCES gguf_tokenizer.cc tokenizer_files.cc vocabulary_builder.cc
+  DEPS mekong_checkpoint simdjson::simdjson)
 mekong_library(grammar_codec SOURCES grammar_codec.cc DEPS mekong_tokenizer_files PkgConfig::zstd xgrammar)
 target_include_directories(mekong_grammar_codec SYSTEM PUBLIC ${XGRAMMAR_SOURCE_DIR})
 
-mekong_library(locate SOURCES hub.cc hub_blobs.cc hub_client.cc locate.cc
+mekong_library(locate SOURCES gguf_choice.cc hub.cc hub_blobs.cc hub_client.cc locate.cc
   DEPS mekong_checkpoint CURL::libcurl OpenSSL::Crypto indicators::indicators)
 target_compile_options(mekong_locate PRIVATE -O1)
 

@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "checkpoint/config.h"
+#include "checkpoint/gguf_tensors.h"
 #include "checkpoint/safetensors.h"
 #include "checkpoint/tensor_check.h"
 #include "checkpoint/tensor_table.h"
@@ -35,14 +36,14 @@ absl::StatusOr<std::string> FingerprintOf(const StoredTensors& stored) {
 
 }  // namespace
 
-absl::StatusOr<StoredTensors> OpenTensors(const std::filesystem::path& folder) {
-  return OpenSafetensors(folder);
+absl::StatusOr<StoredTensors> OpenTensors(const Location& location) {
+  return location.IsGguf() ? OpenGgufTensors(location) : OpenSafetensors(location.path);
 }
 
-absl::StatusOr<Checkpoint> Open(const std::filesystem::path& folder, const OpenOptions& options) {
-  ABSL_ASSIGN_OR_RETURN(Config config, ReadConfig(folder, options.rope_scaling));
-  ABSL_ASSIGN_OR_RETURN(const StoredTensors stored, OpenTensors(folder));
-  Checkpoint checkpoint{.folder = folder, .shape = std::move(config.shape)};
+absl::StatusOr<Checkpoint> Open(const Location& location, const OpenOptions& options) {
+  ABSL_ASSIGN_OR_RETURN(Config config, ReadConfig(location, options.rope_scaling));
+  ABSL_ASSIGN_OR_RETURN(const StoredTensors stored, OpenTensors(location));
+  Checkpoint checkpoint{.location = location, .shape = std::move(config.shape)};
 
   // Fine-tunes often lose the MTP head or the tower, or gain an output head of their own, while the config
   // stays.
@@ -50,17 +51,17 @@ absl::StatusOr<Checkpoint> Open(const std::filesystem::path& folder, const OpenO
   checkpoint.shape.set_mtp(options.mtp && std::ranges::any_of(stored, is_mtp));
   if (stored.contains("lm_head.weight")) checkpoint.shape.set_tied_embeddings(false);
   if (options.vision && VisionPrefix(stored)) {
-    ABSL_RETURN_IF_ERROR(ReadVisionConfig(folder, checkpoint.shape));
+    ABSL_RETURN_IF_ERROR(ReadVisionConfig(location, checkpoint.shape));
   }
   ABSL_RETURN_IF_ERROR(CheckTensors(checkpoint.shape, stored));
 
-  ABSL_ASSIGN_OR_RETURN(checkpoint.defaults, ReadGenerationDefaults(folder, checkpoint.shape.vocab_size()));
+  ABSL_ASSIGN_OR_RETURN(checkpoint.defaults, ReadGenerationDefaults(location, checkpoint.shape.vocab_size()));
   ABSL_ASSIGN_OR_RETURN(checkpoint.fingerprint, FingerprintOf(stored));
   return checkpoint;
 }
 
-absl::StatusOr<std::string> Fingerprint(const std::filesystem::path& folder) {
-  ABSL_ASSIGN_OR_RETURN(const StoredTensors stored, OpenTensors(folder));
+absl::StatusOr<std::string> Fingerprint(const Location& location) {
+  ABSL_ASSIGN_OR_RETURN(const StoredTensors stored, OpenTensors(location));
   return FingerprintOf(stored);
 }
 

@@ -1,11 +1,11 @@
 // All that a server needs to know of a checkpoint before it starts workers. No weight is loaded.
 #pragma once
 
-#include <filesystem>
 #include <string>
 #include <string_view>
 
 #include "absl/status/statusor.h"
+#include "checkpoint/container.h"
 #include "checkpoint/generation_defaults.h"
 #include "checkpoint/stored_tensor.h"
 #include "proto/model.pb.h"
@@ -22,20 +22,20 @@ struct OpenOptions {
 };
 
 struct Checkpoint {
-  std::filesystem::path folder;
+  Location location;
   wire::ModelShape shape;
   GenerationDefaults defaults;
   std::string fingerprint;
 };
 
 // Its tensors, with their headers checked.
-absl::StatusOr<StoredTensors> OpenTensors(const std::filesystem::path& folder);
+absl::StatusOr<StoredTensors> OpenTensors(const Location& location);
 
 // Reads the configs, and checks every tensor's header against them.
-absl::StatusOr<Checkpoint> Open(const std::filesystem::path& folder, const OpenOptions& options = {});
+absl::StatusOr<Checkpoint> Open(const Location& location, const OpenOptions& options = {});
 
 // Hex digits that tell checkpoints apart, wherever their files lie: a hash of every tensor's name, type and
 // shape, and of samples of the values.
-absl::StatusOr<std::string> Fingerprint(const std::filesystem::path& folder);
+absl::StatusOr<std::string> Fingerprint(const Location& location);
 
 }  // namespace mekong::checkpoint

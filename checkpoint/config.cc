@@ -157,8 +157,12 @@ ModelShape ReadShape(const JsonObject& root, const JsonObject& text, const Famil
 
 }  // namespace
 
-absl::StatusOr<Config> ReadConfig(const std::filesystem::path& folder, std::string_view rope_scaling) {
-  ABSL_ASSIGN_OR_RETURN(const JsonObject root, JsonObject::Read(folder / "config.json"));
+absl::StatusOr<Config> ReadConfig(const Location& location, std::string_view rope_scaling) {
+  ABSL_ASSIGN_OR_RETURN(const JsonObject root, ReadSettings(location, "config.json"));
+  return ParseConfig(root, rope_scaling);
+}
+
+absl::StatusOr<Config> ParseConfig(const JsonObject& root, std::string_view rope_scaling) {
   ABSL_ASSIGN_OR_RETURN(const Family family, ReadFamily(root));
   const JsonObject text = root.Has("text_config") ? root.Object("text_config") : root;
 

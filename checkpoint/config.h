@@ -1,11 +1,11 @@
 // config.json, in the shapes that Qwen publishes and that transformers saves.
 #pragma once
 
-#include <filesystem>
 #include <string>
 #include <string_view>
 
 #include "absl/status/statusor.h"
+#include "checkpoint/container.h"
 #include "checkpoint/quantization_config.h"
 #include "proto/model.pb.h"
 
@@ -20,6 +20,7 @@ struct Config {
 
 // Refuses, by name, any architecture or setting that Mekong would not honour. `rope_scaling` is as in
 // OpenOptions.
-absl::StatusOr<Config> ReadConfig(const std::filesystem::path& folder, std::string_view rope_scaling = {});
+absl::StatusOr<Config> ReadConfig(const Location& location, std::string_view rope_scaling = {});
+absl::StatusOr<Config> ParseConfig(const JsonObject& root, std::string_view rope_scaling = {});
 
 }  // namespace mekong::checkpoint

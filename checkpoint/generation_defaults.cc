@@ -3,26 +3,22 @@
 #include <set>
 
 #include "absl/status/status_macros.h"
-#include "checkpoint/file.h"
 #include "checkpoint/json_file.h"
 
 namespace mekong::checkpoint {
 namespace {
 
-absl::StatusOr<JsonObject> ReadOptional(const std::filesystem::path& path, std::string_view only_key = {}) {
-  return IsNamed(path) ? JsonObject::Read(path, only_key) : JsonObject::Parse("{}", "");
-}
-
 // Chat models end their turn with the tokenizer's end token, which config.json often does not name.
-absl::Status AddTokenizerStops(const std::filesystem::path& folder, bool qwen, int vocab_size,
+absl::Status AddTokenizerStops(const Location& location, bool qwen, int vocab_size,
                                std::set<int32_t>& stops) {
-  ABSL_ASSIGN_OR_RETURN(const JsonObject config, ReadOptional(folder / "tokenizer_config.json", "eos_token"));
+  ABSL_ASSIGN_OR_RETURN(const JsonObject config,
+                        ReadSettings(location, "tokenizer_config.json", "eos_token"));
   std::set<std::string> texts = {config.HasObject("eos_token") ? config.Object("eos_token").Text("content")
                                                                : config.Text("eos_token", "")};
-  if (qwen) texts.insert({"<|im_end|>", "<|endoftext|>"});
+  if (qwen) texts.insert(kQwenEndTokens.begin(), kQwenEndTokens.end());
   ABSL_RETURN_IF_ERROR(config.status());
 
-  ABSL_ASSIGN_OR_RETURN(const JsonObject tokenizer, ReadOptional(folder / "tokenizer.json", "added_tokens"));
+  ABSL_ASSIGN_OR_RETURN(const JsonObject tokenizer, ReadSettings(location, "tokenizer.json", "added_tokens"));
   for (const JsonObject& token : tokenizer.Objects("added_tokens")) {
     if (texts.contains(token.Text("content"))) stops.insert(token.Integer("id", 0, vocab_size - 1));
   }
@@ -31,10 +27,9 @@ absl::Status AddTokenizerStops(const std::filesystem::path& folder, bool qwen, i
 
 }  // namespace
 
-absl::StatusOr<GenerationDefaults> ReadGenerationDefaults(const std::filesystem::path& folder,
-                                                          int vocab_size) {
-  ABSL_ASSIGN_OR_RETURN(const JsonObject config, JsonObject::Read(folder / "config.json"));
-  ABSL_ASSIGN_OR_RETURN(const JsonObject generation, ReadOptional(folder / "generation_config.json"));
+absl::StatusOr<GenerationDefaults> ReadGenerationDefaults(const Location& location, int vocab_size) {
+  ABSL_ASSIGN_OR_RETURN(const JsonObject config, ReadSettings(location, "config.json"));
+  ABSL_ASSIGN_OR_RETURN(const JsonObject generation, ReadSettings(location, "generation_config.json"));
 
   GenerationDefaults defaults;
   defaults.temperature = generation.Flag("do_sample", true) ? generation.Number("temperature", 0, 100, 1) : 0;
@@ -51,7 +46,7 @@ absl::StatusOr<GenerationDefaults> ReadGenerationDefaults(const std::filesystem:
     ABSL_RETURN_IF_ERROR(holder.status());
   }
   ABSL_RETURN_IF_ERROR(
-      AddTokenizerStops(folder, config.Text("model_type", "").starts_with("qwen"), vocab_size, stops));
+      AddTokenizerStops(location, config.Text("model_type", "").starts_with("qwen"), vocab_size, stops));
   defaults.stop_token_ids.assign(stops.begin(), stops.end());
   return defaults;
 }

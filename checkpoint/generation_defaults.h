@@ -1,13 +1,16 @@
 // How a checkpoint asks to be sampled.
 #pragma once
 
+#include <array>
 #include <cstdint>
-#include <filesystem>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "checkpoint/container.h"
 
 namespace mekong::checkpoint {
+
+inline constexpr std::array kQwenEndTokens = {"<|im_end|>", "<|endoftext|>"};
 
 // What generation_config.json leaves out is neutral.
 struct GenerationDefaults {
@@ -22,7 +25,6 @@ struct GenerationDefaults {
   std::vector<int32_t> stop_token_ids;
 };
 
-absl::StatusOr<GenerationDefaults> ReadGenerationDefaults(const std::filesystem::path& folder,
-                                                          int vocab_size);
+absl::StatusOr<GenerationDefaults> ReadGenerationDefaults(const Location& location, int vocab_size);
 
 }  // namespace mekong::checkpoint

@@ -26,7 +26,7 @@ std::string Describe(const Json* value) {
   if (std::any_of(value->begin(), value->end(), [](const Json& item) { return item.is_structured(); })) {
     return absl::StrCat("an ", value->type_name());
   }
-  return Printable(value->dump());
+  return Printable(value->dump(-1, ' ', false, Json::error_handler_t::replace));
 }
 
 bool IsIntegerIn(const Json& value, int64_t min, int64_t max) {
@@ -58,6 +58,7 @@ std::string Quoted(std::string_view text) { return absl::StrCat("\"", Printable(
 struct JsonObject::Document {
   Json root;
   std::string source;
+  Names names;
   absl::Status status;
 };
 
@@ -73,18 +74,20 @@ absl::StatusOr<JsonObject> JsonObject::Parse(std::string_view text, std::string 
       return depth != 1 || event != Json::parse_event_t::key || key.get_ref<const std::string&>() == only_key;
     };
   }
-  auto document = std::make_shared<Document>();
+  Json root;
   try {
-    document->root = Json::parse(text, keep);
+    root = Json::parse(text, keep);
   } catch (const Json::exception& error) {
     const std::string_view what = error.what();
     return absl::InvalidArgumentError(
         absl::StrCat(source, " is not valid JSON: ", Printable(what.substr(what.find("] ") + 2))));
   }
-  if (!document->root.is_object()) {
-    return absl::InvalidArgumentError(absl::StrCat(source, " is not a JSON object"));
-  }
-  document->source = std::move(source);
+  if (!root.is_object()) return absl::InvalidArgumentError(absl::StrCat(source, " is not a JSON object"));
+  return Wrap(std::move(root), std::move(source));
+}
+
+JsonObject JsonObject::Wrap(Json object, std::string source, Names names) {
+  auto document = std::make_shared<Document>(std::move(object), std::move(source), std::move(names));
   const Json* root = &document->root;
   return JsonObject(std::move(document), root, "");
 }
@@ -209,9 +212,10 @@ std::vector<JsonObject> JsonObject::Objects(std::string_view key) const {
 
 void JsonObject::Refuse(std::string_view key, std::string_view rule) const {
   if (!document_->status.ok()) return;
-  document_->status =
-      absl::InvalidArgumentError(absl::StrCat(document_->source, ": ", Printable(absl::StrCat(path_, key)),
-                                              " is ", Describe(Find(key)), ", but ", rule));
+  std::string name = absl::StrCat(path_, key);
+  if (const auto own = document_->names.find(name); own != document_->names.end()) name = own->second;
+  document_->status = absl::InvalidArgumentError(
+      absl::StrCat(document_->source, ": ", Printable(name), " is ", Describe(Find(key)), ", but ", rule));
 }
 
 void JsonObject::Expect(std::string_view key, std::string_view json) const {

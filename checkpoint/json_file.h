@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
@@ -31,8 +32,12 @@ class JsonObject {
   static absl::StatusOr<JsonObject> Parse(std::string_view text, std::string source,
                                           std::string_view only_key = {});
   static absl::StatusOr<JsonObject> Read(const std::filesystem::path& path, std::string_view only_key = {});
+  // For values from another kind of file. Messages call each path, such as "a.b", what `names` does.
+  using Names = std::map<std::string, std::string>;
+  static JsonObject Wrap(nlohmann::json object, std::string source, Names names = {});
 
   std::vector<std::string> Keys() const;
+  const nlohmann::json* Find(std::string_view key) const;  // null if absent
   bool Has(std::string_view key) const { return Find(key) != nullptr; }
   bool HasObject(std::string_view key) const;
 
@@ -60,7 +65,6 @@ class JsonObject {
   JsonObject(std::shared_ptr<Document> document, const nlohmann::json* value, std::string path)
       : document_(std::move(document)), value_(value), path_(std::move(path)) {}
 
-  const nlohmann::json* Find(std::string_view key) const;
   std::vector<const nlohmann::json*> Items(std::string_view key) const;
 
   std::shared_ptr<Document> document_;

@@ -3,14 +3,14 @@
 #include <simdjson.h>
 
 #include <algorithm>
-#include <stdexcept>
 
-#include "absl/container/flat_hash_map.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_split.h"
+#include "checkpoint/container.h"
+#include "checkpoint/gguf_tokenizer.h"
 #include "checkpoint/json_file.h"
+#include "checkpoint/vocabulary_builder.h"
 
 namespace mekong::checkpoint {
 namespace {
@@ -18,16 +18,6 @@ namespace {
 using Json = simdjson::dom::element;
 using JsonArray = simdjson::dom::array;
 using JsonObject = simdjson::dom::object;
-
-constexpr int64_t kMaxTokens = 1 << 21;
-constexpr size_t kMaxAddedTokenBytes = 256;
-
-// What ByteLevel splits by when `use_regex` is on.
-constexpr std::string_view kByteLevelSplit =
-    R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
-
-// simdjson throws at a missing or mistyped field, and so do these readers; ReadJson catches both.
-[[noreturn]] void Refuse(const auto&... words) { throw std::runtime_error(absl::StrCat(words...)); }
 
 absl::Status ReadJson(std::string_view name, std::string_view text, const auto& read) {
   try {
@@ -48,7 +38,7 @@ std::optional<Json> Field(Json object, std::string_view key) {
 
 Json Required(Json object, std::string_view key) {
   const std::optional<Json> value = Field(object, key);
-  if (!value) Refuse("`", key, "` is missing");
+  if (!value) RefuseTokenizer("`", key, "` is missing");
   return *value;
 }
 
@@ -63,7 +53,8 @@ void RefuseOptions(Json object, std::string_view owner, std::initializer_list<st
   for (const std::string_view key : keys) {
     const std::optional<Json> value = Field(object, key);
     const std::string text = value ? simdjson::minify(*value) : "false";
-    if (text != "false" && text != R"("")") Refuse(owner, " with ", key, " = ", text, " is not supported");
+    if (text != "false" && text != R"("")")
+      RefuseTokenizer(owner, " with ", key, " = ", text, " is not supported");
   }
 }
 
@@ -78,10 +69,10 @@ void ReadPreTokenizer(Json root, TokenizerFiles& files) {
   bool byte_level = false;
   ForEachStep(Field(root, "pre_tokenizer"), "pretokenizers", [&](Json step) {
     const std::string_view type = TypeOf(step);
-    if (byte_level) Refuse("the pre_tokenizer ", type, " after ByteLevel is not supported");
+    if (byte_level) RefuseTokenizer("the pre_tokenizer ", type, " after ByteLevel is not supported");
     if (type == "Split") {
       const std::string_view behavior = Required(step, "behavior");
-      if (behavior != "Isolated") Refuse("Split with behavior ", behavior, " is not supported");
+      if (behavior != "Isolated") RefuseTokenizer("Split with behavior ", behavior, " is not supported");
       RefuseOptions(step, type, {"invert"});
       files.splits.emplace_back(std::string_view(Required(Required(step, "pattern"), "Regex")));
     } else if (type == "Digits") {
@@ -91,15 +82,15 @@ void ReadPreTokenizer(Json root, TokenizerFiles& files) {
       if (Flag(step, "use_regex", true)) files.splits.emplace_back(kByteLevelSplit);
       byte_level = true;
     } else {
-      Refuse("the pre_tokenizer ", type, " is not supported");
+      RefuseTokenizer("the pre_tokenizer ", type, " is not supported");
     }
   });
-  if (!byte_level) Refuse("a pre_tokenizer without ByteLevel is not supported");
+  if (!byte_level) RefuseTokenizer("a pre_tokenizer without ByteLevel is not supported");
 }
 
 void ReadPipeline(Json root, TokenizerFiles& files) {
   ForEachStep(Field(root, "normalizer"), "normalizers", [&](Json step) {
-    if (TypeOf(step) != "NFC") Refuse("the normalizer ", TypeOf(step), " is not supported");
+    if (TypeOf(step) != "NFC") RefuseTokenizer("the normalizer ", TypeOf(step), " is not supported");
     files.nfc = true;
   });
   ReadPreTokenizer(root, files);
@@ -107,86 +98,42 @@ void ReadPipeline(Json root, TokenizerFiles& files) {
     const bool adds_nothing =
         TypeOf(step) == "ByteLevel" ||
         (TypeOf(step) == "TemplateProcessing" && JsonArray(Required(step, "single")).size() == 1);
-    if (!adds_nothing) Refuse("the post_processor ", TypeOf(step), ", which adds tokens, is not supported");
+    if (!adds_nothing)
+      RefuseTokenizer("the post_processor ", TypeOf(step), ", which adds tokens, is not supported");
   });
   ForEachStep(Field(root, "decoder"), "decoders", [](Json step) {
-    if (TypeOf(step) != "ByteLevel") Refuse("the decoder ", TypeOf(step), " is not supported");
+    if (TypeOf(step) != "ByteLevel") RefuseTokenizer("the decoder ", TypeOf(step), " is not supported");
   });
-}
-
-// The file spells a printable byte as its Latin-1 character, and the others in order from U+0100.
-// Maps those characters back to bytes, and any other to -1.
-constexpr auto kSpelledBytes = [] {
-  std::array<int, 0x144> bytes;
-  bytes.fill(-1);
-  for (int byte = 0, next = 0x100; byte < 256; ++byte) {
-    const bool printable = (byte > 0x20 && byte < 0x7F) || (byte > 0xA0 && byte != 0xAD);
-    bytes[printable ? byte : next++] = byte;
-  }
-  return bytes;
-}();
-
-// A token that is not spelled so, as an added one may be, stands for itself.
-std::string TokenBytes(std::string_view spelling) {
-  std::string bytes;
-  for (size_t i = 0; i < spelling.size(); ++i) {
-    size_t code_point = static_cast<uint8_t>(spelling[i]);
-    if (code_point >= 0x80) code_point = (code_point & 0x3F) << 6 | (spelling[++i] & 0x3F);
-    if (code_point >= kSpelledBytes.size() || kSpelledBytes[code_point] < 0) return std::string(spelling);
-    bytes += static_cast<char>(kSpelledBytes[code_point]);
-  }
-  return bytes;
-}
-
-void SetToken(int64_t id, std::string bytes, TokenizerFiles& files) {
-  if (id < 0 || id >= kMaxTokens) Refuse("the token id ", id, " is outside 0 to ", kMaxTokens - 1);
-  if (id >= std::ssize(files.tokens)) files.tokens.resize(id + 1);
-  files.tokens[id] = std::move(bytes);
 }
 
 void ReadModel(Json model, TokenizerFiles& files) {
-  if (TypeOf(model) != "BPE") Refuse("the model ", TypeOf(model), " is not supported");
+  if (TypeOf(model) != "BPE") RefuseTokenizer("the model ", TypeOf(model), " is not supported");
   RefuseOptions(model, "BPE",
                 {"dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback",
                  "ignore_merges"});
   const JsonObject vocabulary = Required(model, "vocab");
-  absl::flat_hash_map<std::string_view, int32_t> ids(vocabulary.size());
-  files.byte_tokens.fill(-1);
-  for (const auto [spelling, number] : vocabulary) {
-    const int64_t id = number;
-    SetToken(id, TokenBytes(spelling), files);
-    if (files.tokens[id].size() == 1) files.byte_tokens[static_cast<uint8_t>(files.tokens[id][0])] = id;
-    ids[spelling] = id;
-  }
-
-  const auto id_of = [&](std::string_view spelling) {
-    const auto found = ids.find(spelling);
-    if (found == ids.end()) Refuse("a merge needs the token ", Quoted(spelling), ", which vocab lacks");
-    return found->second;
-  };
+  VocabularyBuilder builder(vocabulary.size(), files);
+  for (const auto [spelling, id] : vocabulary) builder.AddWord(id, spelling);
   for (const Json merge : JsonArray(Required(model, "merges"))) {
-    using Pair = std::pair<std::string_view, std::string_view>;
-    const auto [left, right] = merge.is_string() ? Pair(absl::StrSplit(std::string_view(merge), ' '))
-                                                 : Pair(merge.at(0).get_string(), merge.at(1).get_string());
-    files.merges.push_back({id_of(left), id_of(right), id_of(absl::StrCat(left, right))});
+    if (merge.is_string()) {
+      builder.AddMerge(merge);
+    } else {
+      builder.AddMerge(merge.at(0), merge.at(1));
+    }
   }
 }
 
-void AddToken(int64_t id, Json token, TokenizerFiles& files) {
+void ReadAddedToken(int64_t id, Json token, TokenizerFiles& files) {
   const std::string_view content = Required(token, "content");
-  if (content.empty() || content.size() > kMaxAddedTokenBytes) {
-    Refuse("the added token ", id, " must have 1 to ", kMaxAddedTokenBytes, " bytes");
-  }
+  AddToken(id, content, Flag(token, "special"), Flag(token, "normalized"), files);
   RefuseOptions(token, absl::StrCat("the added token ", content), {"single_word", "lstrip", "rstrip"});
-  SetToken(id, std::string(content), files);
-  files.added.push_back({static_cast<int32_t>(id), Flag(token, "special"), Flag(token, "normalized")});
 }
 
 void ReadTokenizer(Json root, TokenizerFiles& files) {
   ReadPipeline(root, files);
   ReadModel(Required(root, "model"), files);
   if (const std::optional<Json> added = Field(root, "added_tokens")) {
-    for (const Json token : JsonArray(*added)) AddToken(Required(token, "id"), token, files);
+    for (const Json token : JsonArray(*added)) ReadAddedToken(Required(token, "id"), token, files);
   }
 }
 
@@ -194,8 +141,10 @@ void ReadConfig(Json root, TokenizerFiles& files) {
   if (const std::optional<Json> added = Field(root, "added_tokens_decoder")) {
     for (const auto [key, token] : JsonObject(*added)) {
       int64_t id = 0;
-      if (!absl::SimpleAtoi(key, &id)) Refuse("added_tokens_decoder has ", Quoted(key), " for a token id");
-      if (id < 0 || id >= std::ssize(files.tokens) || files.tokens[id].empty()) AddToken(id, token, files);
+      if (!absl::SimpleAtoi(key, &id))
+        RefuseTokenizer("added_tokens_decoder has ", Quoted(key), " for a token id");
+      if (id < 0 || id >= std::ssize(files.tokens) || files.tokens[id].empty())
+        ReadAddedToken(id, token, files);
     }
   }
   for (const char* name : {"bos_token", "eos_token", "pad_token", "unk_token"}) {
@@ -204,7 +153,8 @@ void ReadConfig(Json root, TokenizerFiles& files) {
     }
   }
   const std::optional<Json> chat_template = Field(root, "chat_template");
-  if (chat_template && !chat_template->is_string()) Refuse("a list of chat templates is not supported");
+  if (chat_template && !chat_template->is_string())
+    RefuseTokenizer("a list of chat templates is not supported");
   if (chat_template) files.chat_template = std::string_view(*chat_template);
 }
 
@@ -244,6 +194,7 @@ absl::StatusOr<TokenizerFiles> ParseTokenizerFiles(std::string_view tokenizer_js
 }
 
 absl::StatusOr<TokenizerFiles> ReadTokenizerFiles(const std::filesystem::path& checkpoint) {
+  if (Location(checkpoint).IsGguf()) return ReadGgufTokenizer(checkpoint);
   const auto read_or = [&](std::string_view name, std::string otherwise) -> absl::StatusOr<std::string> {
     return std::filesystem::exists(checkpoint / name) ? ReadFile(checkpoint / name) : std::move(otherwise);
   };

@@ -46,6 +46,7 @@ struct TokenizerFiles {
 // Refuses, by name, any pipeline but byte-level BPE.
 absl::StatusOr<TokenizerFiles> ParseTokenizerFiles(std::string_view tokenizer_json,
                                                    std::string_view config_json);
+// Of a folder or a GGUF file.
 absl::StatusOr<TokenizerFiles> ReadTokenizerFiles(const std::filesystem::path& checkpoint);
 
 }  // namespace mekong::checkpoint

@@ -50,8 +50,8 @@ wire::ModelShape::Vision ReadTower(const JsonObject& tower) {
 
 }  // namespace
 
-absl::Status ReadVisionConfig(const std::filesystem::path& folder, wire::ModelShape& shape) {
-  ABSL_ASSIGN_OR_RETURN(const JsonObject root, JsonObject::Read(folder / "config.json"));
+absl::Status ReadVisionConfig(const Location& location, wire::ModelShape& shape) {
+  ABSL_ASSIGN_OR_RETURN(const JsonObject root, ReadSettings(location, "config.json"));
   if (!root.Has("vision_config")) return absl::OkStatus();
   const JsonObject tower = root.Object("vision_config");
   RefuseVariants(tower, shape.hidden_size());

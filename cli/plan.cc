@@ -39,16 +39,20 @@ struct Model {
 };
 
 absl::StatusOr<Model> ReadModel(const PlanOptions& options) {
-  ABSL_ASSIGN_OR_RETURN(const std::filesystem::path folder,
-                        checkpoint::Locate(options.model, options.locate));
+  checkpoint::LocateOptions locate = options.locate;
+  locate.vision = !options.text_only;
+  ABSL_ASSIGN_OR_RETURN(const checkpoint::Location location, checkpoint::Locate(options.model, locate));
   Model model;
-  ABSL_ASSIGN_OR_RETURN(model.config, checkpoint::ReadConfig(folder));
+  ABSL_ASSIGN_OR_RETURN(model.config, checkpoint::ReadConfig(location));
   wire::ModelShape& shape = model.config.shape;
   if (!options.text_only) {
-    ABSL_RETURN_IF_ERROR(checkpoint::ReadVisionConfig(folder, shape));
+    ABSL_RETURN_IF_ERROR(checkpoint::ReadVisionConfig(location, shape));
   }
   // The headers are surer than the config, where they are at hand.
-  absl::StatusOr<checkpoint::StoredTensors> stored = checkpoint::OpenTensors(folder);
+  absl::StatusOr<checkpoint::StoredTensors> stored = checkpoint::OpenTensors(location);
+  if (location.IsGguf()) {  // its config names no types
+    ABSL_RETURN_IF_ERROR(stored.status());
+  }
   ABSL_ASSIGN_OR_RETURN(
       model.tensors,
       checkpoint::AssumeTensors(model.config, std::move(stored).value_or(checkpoint::StoredTensors())));
@@ -150,7 +154,8 @@ absl::Status RunPlan(const PlanOptions& options) {
 Command DefinePlan(CLI::App& app) {
   const auto options = std::make_shared<PlanOptions>();
   app.option_defaults()->always_capture_default();
-  app.add_option("--model", options->model, "A folder with config.json, a hub id or `demo`")->required();
+  app.add_option("--model", options->model, "A folder with config.json, a GGUF file, a hub id or `demo`")
+      ->required();
   app.add_option("--revision", options->locate.revision, "The hub model's branch, tag or commit");
   app.add_option("--quantize", options->quantize, "As for serve")
       ->check(CLI::IsMember(checkpoint::kQuantizeModes));
@@ -158,6 +163,7 @@ Command DefinePlan(CLI::App& app) {
   app.add_option("--gpu-gib", options->gpu_gib, "One GPU's memory")->check(CLI::Range(1.0, 1e5));
   app.add_option("--tokens", options->tokens, "A sequence's length, prompt and reply together")
       ->check(CLI::Range(1, 1 << 24));
+  app.add_option("--mmproj", options->locate.mmproj, "A GGUF model's vision tower");
   app.add_flag("--text-only", options->text_only, "Leave the vision tower out");
   return [options] { return RunPlan(*options); };
 }

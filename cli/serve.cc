@@ -139,7 +139,8 @@ CLI::Option* AddModelFlags(CLI::App& app, ServerOptions& options) {
   const std::string outer_group = app.option_defaults()->get_group();
   const CLI::Validator gib = Between(0, 65536);
   app.option_defaults()->group("Model");
-  CLI::Option* model = app.add_option("--model", options.model, "A folder, a hub id, or demo");
+  CLI::Option* model =
+      app.add_option("--model", options.model, "A folder, a GGUF file, a hub id[:TYPE], or demo");
   app.add_option("--revision", options.revision, "Of a hub model: a branch, a tag or a commit")
       ->capture_default_str();
   app.add_option("--tp", options.tp, "Workers that share the model")
@@ -157,6 +158,7 @@ CLI::Option* AddModelFlags(CLI::App& app, ServerOptions& options) {
       ->type_name("JSON");
   app.add_option("--quantize", options.quantize, "Narrow the weights that are stored in 16 or 32 bits")
       ->check(CLI::IsMember(checkpoint::kQuantizeModes));
+  app.add_option("--mmproj", options.mmproj, "A GGUF model's vision tower. Default: the one beside it");
   app.add_flag("--text-only", options.text_only, "Leave the vision tower out, and refuse images and videos");
   app.add_option("--max-image-tokens", options.media.max_image_tokens,
                  "Shrink larger images and video frames. Default: the checkpoint's")

@@ -43,10 +43,12 @@ struct Model {
 
 absl::StatusOr<Model> OpenModel(const ServerOptions& options) {
   Model model;
-  ABSL_ASSIGN_OR_RETURN(const auto folder, checkpoint::Locate(options.model, {.revision = options.revision}));
-  ABSL_ASSIGN_OR_RETURN(model.checkpoint, checkpoint::Open(folder, {.rope_scaling = options.rope_scaling,
-                                                                    .mtp = options.speculate != 0,
-                                                                    .vision = !options.text_only}));
+  ABSL_ASSIGN_OR_RETURN(const auto location, checkpoint::Locate(options.model, {.revision = options.revision,
+                                                                                .vision = !options.text_only,
+                                                                                .mmproj = options.mmproj}));
+  ABSL_ASSIGN_OR_RETURN(model.checkpoint, checkpoint::Open(location, {.rope_scaling = options.rope_scaling,
+                                                                      .mtp = options.speculate != 0,
+                                                                      .vision = !options.text_only}));
   const wire::ModelShape& shape = model.checkpoint.shape;
   model.max_length = options.max_model_len.value_or(shape.max_positions());
   if (model.max_length > shape.max_positions()) {
@@ -55,10 +57,10 @@ absl::StatusOr<Model> OpenModel(const ServerOptions& options) {
                                                    " positions; --rope-scaling can extend them"));
   }
   ABSL_ASSIGN_OR_RETURN(model.plan, parallel::Plan(shape, options.tp));
-  ABSL_ASSIGN_OR_RETURN(model.tokenizer, Tokenizer::Load(folder));
+  ABSL_ASSIGN_OR_RETURN(model.tokenizer, Tokenizer::Load(location.path));
   ABSL_ASSIGN_OR_RETURN(model.chat_template, ChatTemplate::Load(*model.tokenizer));
   if (shape.has_vision()) {
-    ABSL_ASSIGN_OR_RETURN(model.media, MediaReader::Create(folder, shape.vision(), *model.tokenizer,
+    ABSL_ASSIGN_OR_RETURN(model.media, MediaReader::Create(location, shape.vision(), *model.tokenizer,
                                                            model.max_length, options.media));
   }
   return model;
@@ -137,7 +139,8 @@ class ServerImpl final : public Server, private Membership::Owner {
                                .fingerprint = model_.checkpoint.fingerprint};
     if (options_.device != "auto") settings.device = options_.device == "cuda" ? wire::CUDA : wire::CPU;
     if (options_.step_timeout) settings.step_timeout = absl::Seconds(*options_.step_timeout);
-    settings.greeting.set_folder(model_.checkpoint.folder.string());
+    settings.greeting.set_path(model_.checkpoint.location.path.string());
+    settings.greeting.set_mmproj(model_.checkpoint.location.mmproj.string());
     settings.greeting.set_model(options_.model);
     settings.greeting.set_revision(options_.revision);
     settings.greeting.set_failure_timeout_seconds(options_.failure_timeout);

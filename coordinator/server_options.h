@@ -18,6 +18,7 @@ struct ServerOptions {
   std::string rope_scaling;       // JSON, over the checkpoint's
   std::string quantize;           // one of checkpoint::kQuantizeModes, or empty
   std::optional<int> max_model_len;
+  std::string mmproj;
   bool text_only = false;
   MediaOptions media;
 

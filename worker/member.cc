@@ -122,19 +122,24 @@ class Member {
     }
   }
 
-  absl::StatusOr<std::filesystem::path> FindCheckpoint(const wire::Greeting& greeting) const {
-    if (!options_.model.empty()) return checkpoint::Locate(options_.model, {.revision = greeting.revision()});
-    if (access(greeting.folder().c_str(), R_OK) == 0) return greeting.folder();
-    return checkpoint::Locate(greeting.model(), {.revision = greeting.revision()});
+  absl::StatusOr<checkpoint::Location> FindCheckpoint(const wire::Greeting& greeting) const {
+    const auto readable_or = [](const std::string& path, const std::string& otherwise) {
+      return access(path.c_str(), R_OK) == 0 ? path : otherwise;
+    };
+    return checkpoint::Locate(
+        options_.model.empty() ? readable_or(greeting.path(), greeting.model()) : options_.model,
+        {.revision = greeting.revision(),
+         .vision = !greeting.mmproj().empty(),
+         .mmproj = readable_or(greeting.mmproj(), std::filesystem::path(greeting.mmproj()).filename())});
   }
 
   absl::Status SayHello(const wire::Greeting& greeting) {
     greeted_ = true;
     last_end_ = absl::OkStatus();
-    ABSL_ASSIGN_OR_RETURN(folder_, FindCheckpoint(greeting));
+    ABSL_ASSIGN_OR_RETURN(location_, FindCheckpoint(greeting));
     WorkerMessage message;
     wire::Hello& hello = *message.mutable_hello() = introduction_;
-    ABSL_ASSIGN_OR_RETURN(*hello.mutable_fingerprint(), checkpoint::Fingerprint(folder_));
+    ABSL_ASSIGN_OR_RETURN(*hello.mutable_fingerprint(), checkpoint::Fingerprint(location_));
     if (runner_) {
       hello.set_loaded_rank(assignment_.rank());
       *hello.mutable_place() = assignment_.place();
@@ -148,12 +153,12 @@ class Member {
     assignment.clear_local_loading();
     const bool loaded = runner_ && assignment.SerializeAsString() == assignment_.SerializeAsString();
     LOG(INFO) << "rank " << assignment.rank() << " of " << assignment.plan().ranks_size() << ": "
-              << (loaded ? "keeping the weights of " : "loading ") << folder_.string();
+              << (loaded ? "keeping the weights of " : "loading ") << location_.path.string();
     if (!loaded) {
       runner_.reset();
       assignment_ = assignment;
       RunnerOptions options{
-          .checkpoint = folder_,
+          .checkpoint = location_,
           .shape = assignment.shape(),
           .quantize = assignment.quantize(),
           .plan = assignment.plan(),
@@ -247,7 +252,7 @@ class Member {
   bool greeted_ = false;
   absl::Status last_end_;  // so that each reason to wait is logged once
 
-  std::filesystem::path folder_;
+  checkpoint::Location location_;
   wire::Assignment assignment_;  // runner_'s
   std::unique_ptr<Runner> runner_;
   int epoch_ = 0;  // 0 outside a group

@@ -2,12 +2,12 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <memory>
 #include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "checkpoint/container.h"
 #include "parallel/communicator.h"
 #include "proto/model.pb.h"
 #include "proto/step.pb.h"
@@ -20,7 +20,7 @@ enum class DeviceType { kCpu, kCuda };
 DeviceType BestDeviceType();
 
 struct RunnerOptions {
-  std::filesystem::path checkpoint;
+  checkpoint::Location checkpoint;
   wire::ModelShape shape;
   std::string quantize;  // as --quantize
   wire::ShardPlan plan;

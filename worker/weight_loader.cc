@@ -263,11 +263,11 @@ class FileLoader final : public WeightLoader {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<WeightLoader>> OpenWeights(const std::filesystem::path& folder,
+absl::StatusOr<std::unique_ptr<WeightLoader>> OpenWeights(const checkpoint::Location& location,
                                                           const wire::ModelShape& shape,
                                                           const wire::Shard& shard, kernels::Device& device,
                                                           int64_t memory_budget, std::string_view quantize) {
-  ABSL_ASSIGN_OR_RETURN(StoredTensors stored, checkpoint::OpenTensors(folder));
+  ABSL_ASSIGN_OR_RETURN(StoredTensors stored, checkpoint::OpenTensors(location));
   ABSL_RETURN_IF_ERROR(checkpoint::CheckTensors(shape, stored));
   ABSL_RETURN_IF_ERROR(checkpoint::Quantize(shape, quantize, stored));
   if (const int64_t bytes = DeviceBytes(shape, shard, stored, device); bytes > memory_budget) {

@@ -2,13 +2,13 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <initializer_list>
 #include <memory>
 #include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "checkpoint/container.h"
 #include "checkpoint/parameter.h"
 #include "kernels/device.h"
 #include "proto/model.pb.h"
@@ -34,7 +34,7 @@ class WeightLoader {
 
 // Checks every tensor's header, and that this rank's weights fit in `memory_budget` bytes. `quantize` is
 // as --quantize.
-absl::StatusOr<std::unique_ptr<WeightLoader>> OpenWeights(const std::filesystem::path& folder,
+absl::StatusOr<std::unique_ptr<WeightLoader>> OpenWeights(const checkpoint::Location& location,
                                                           const wire::ModelShape& shape,
                                                           const wire::Shard& shard, kernels::Device& device,
                                                           int64_t memory_budget,

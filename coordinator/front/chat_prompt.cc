@@ -124,8 +124,9 @@ absl::Status CheckAttachments(const v1::Chat& chat, bool model_takes_them) {
     if (attachments.empty()) continue;
     const std::string field = absl::StrCat("messages[", i, "]");
     if (!model_takes_them) {
-      return FieldError(field, "has an image or a video, but this server reads only text: its model has no ",
-                        "vision tower, or it was started with --text-only");
+      return FieldError(
+          field, "has an image or a video, but this server reads only text: its model has no ",
+          "vision tower (a GGUF model's comes from --mmproj), or it was started with --text-only");
     }
     if (message.role() == "system" || message.role() == "developer") {
       return FieldError(field, "a system message cannot have images or videos");

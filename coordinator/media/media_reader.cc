@@ -328,13 +328,13 @@ MediaWork MediaWorkOf(const v1::Chat& chat) {
   return work;
 }
 
-absl::StatusOr<std::unique_ptr<MediaReader>> MediaReader::Create(const std::filesystem::path& checkpoint,
+absl::StatusOr<std::unique_ptr<MediaReader>> MediaReader::Create(const checkpoint::Location& location,
                                                                  const wire::ModelShape::Vision& vision,
                                                                  const Tokenizer& tokenizer,
                                                                  int max_model_len,
                                                                  const MediaOptions& options) {
   const int max_tokens = std::min(options.max_image_tokens.value_or(INT32_MAX), vision.max_tokens());
-  ABSL_ASSIGN_OR_RETURN(ProcessorConfig config, ReadProcessorConfig(checkpoint, max_tokens));
+  ABSL_ASSIGN_OR_RETURN(ProcessorConfig config, ReadProcessorConfig(location, max_tokens));
   ABSL_ASSIGN_OR_RETURN(MediaSources sources, MediaSources::Create(options));
   return std::make_unique<Reader>(
       Setting{vision, tokenizer, max_model_len, std::move(config), std::move(sources)});

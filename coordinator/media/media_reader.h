@@ -1,11 +1,11 @@
 // A chat's attachments in; pixels, and the tokens that stand for them, out.
 #pragma once
 
-#include <filesystem>
 #include <memory>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "checkpoint/container.h"
 #include "coordinator/engine/prompt_media.h"
 #include "coordinator/media/options.h"
 #include "coordinator/text/chat_template.h"
@@ -27,7 +27,7 @@ MediaWork MediaWorkOf(const v1::Chat& chat);
 // Thread-safe. It must outlive the leases that it gives, and `tokenizer` must outlive it.
 class MediaReader {
  public:
-  static absl::StatusOr<std::unique_ptr<MediaReader>> Create(const std::filesystem::path& checkpoint,
+  static absl::StatusOr<std::unique_ptr<MediaReader>> Create(const checkpoint::Location& location,
                                                              const wire::ModelShape::Vision& vision,
                                                              const Tokenizer& tokenizer, int max_model_len,
                                                              const MediaOptions& options);

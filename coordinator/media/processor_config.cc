@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "absl/status/status_macros.h"
-#include "checkpoint/file.h"
 #include "checkpoint/json_file.h"
 #include "coordinator/media/options.h"
 
@@ -14,14 +13,11 @@ namespace {
 using checkpoint::JsonObject;
 
 // transformers now saves both processors in one file, and used to give each its own.
-absl::StatusOr<JsonObject> FindSettings(const std::filesystem::path& folder, const char* key,
+absl::StatusOr<JsonObject> FindSettings(const checkpoint::Location& location, const char* key,
                                         const char* own_file) {
-  if (const auto joint_file = folder / "processor_config.json"; checkpoint::IsNamed(joint_file)) {
-    ABSL_ASSIGN_OR_RETURN(const JsonObject joint, JsonObject::Read(joint_file));
-    if (joint.Has(key)) return joint.Object(key);
-  }
-  if (checkpoint::IsNamed(folder / own_file)) return JsonObject::Read(folder / own_file);
-  return JsonObject::Parse("{}", own_file);
+  ABSL_ASSIGN_OR_RETURN(const JsonObject joint, ReadSettings(location, "processor_config.json"));
+  if (joint.Has(key)) return joint.Object(key);
+  return ReadSettings(location, own_file);
 }
 
 std::vector<double> ReadChannels(const JsonObject& settings, const char* key, double min) {
@@ -89,11 +85,11 @@ Extent VideoProcessor::Fit(Extent extent, int frames) const {
                  std::min(max_pixels, frames * max_frame_pixels));
 }
 
-absl::StatusOr<ProcessorConfig> ReadProcessorConfig(const std::filesystem::path& folder, int max_tokens) {
+absl::StatusOr<ProcessorConfig> ReadProcessorConfig(const checkpoint::Location& location, int max_tokens) {
   ABSL_ASSIGN_OR_RETURN(const JsonObject image,
-                        FindSettings(folder, "image_processor", "preprocessor_config.json"));
+                        FindSettings(location, "image_processor", "preprocessor_config.json"));
   ABSL_ASSIGN_OR_RETURN(const JsonObject video,
-                        FindSettings(folder, "video_processor", "video_preprocessor_config.json"));
+                        FindSettings(location, "video_processor", "video_preprocessor_config.json"));
   ProcessorConfig config = {{ReadProcessor(image, 65536, 16777216)}, {ReadProcessor(video, 4096, 25165824)}};
   config.image.max_pixels = std::min(config.image.max_pixels, int64_t{max_tokens} * kTokenPixels);
 

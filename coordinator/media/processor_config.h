@@ -2,10 +2,10 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "checkpoint/container.h"
 #include "coordinator/media/picture.h"
 
 namespace mekong::coordinator {
@@ -40,8 +40,8 @@ struct ProcessorConfig {
   VideoProcessor video;
 };
 
-// Whatever the folder leaves unsaid is as in Qwen's own checkpoints. Sizes are lowered to `max_tokens` for an
-// image or a pair of frames.
-absl::StatusOr<ProcessorConfig> ReadProcessorConfig(const std::filesystem::path& folder, int max_tokens);
+// Whatever the checkpoint leaves unsaid is as in Qwen's own checkpoints. Sizes are lowered to `max_tokens`
+// for an image or a pair of frames.
+absl::StatusOr<ProcessorConfig> ReadProcessorConfig(const checkpoint::Location& location, int max_tokens);
 
 }  // namespace mekong::coordinator

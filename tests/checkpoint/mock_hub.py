@@ -1,5 +1,6 @@
 """A Hugging Face hub on loopback. Like the real one, it redirects large files to storage at another address."""
 
+import contextlib
 import hashlib
 import json
 import threading
@@ -8,6 +9,10 @@ from socketserver import ThreadingTCPServer
 from urllib.parse import unquote
 
 MODEL = "owner/model"
+
+
+def files_of(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 class MockHub:
@@ -53,7 +58,8 @@ class MockHub:
             request.send_header(name, value)
         request.end_headers()
         if request.command == "GET":
-            request.wfile.write(body[:limit])
+            with contextlib.suppress(ConnectionError):  # the client wanted only a header
+                request.wfile.write(body[:limit])
 
     def _answer_hub(self, request):
         path = unquote(request.path)
@@ -65,12 +71,12 @@ class MockHub:
         if path in (f"/api/models/{MODEL}/revision/{revision}" for revision in revisions):
             listing = {"id": MODEL, "sha": self.commit, "siblings": [{"rfilename": name} for name in self.files]}
             return self._send(request, 200, json.dumps(listing).encode())
-        folder, name = path.rsplit("/", 1)
-        if folder not in (f"/{MODEL}/resolve/{revision}" for revision in revisions) or name not in self.files:
+        revision, _, name = path.removeprefix(f"/{MODEL}/resolve/").partition("/")
+        if revision not in revisions or name not in self.files:
             return self._send(request, 404)
 
         content, headers = self.files[name], {"X-Repo-Commit": self.commit}
-        if name.endswith(".safetensors"):
+        if name.endswith((".safetensors", ".gguf")):
             headers["X-Linked-Etag"] = f'"{self.etag or hashlib.sha256(content).hexdigest()}"'
             headers |= {"X-Linked-Size": len(content), "Location": f"{self.storage_url}/{name}"}
             return self._send(request, 302, headers=headers)

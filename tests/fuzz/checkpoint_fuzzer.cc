@@ -1,11 +1,13 @@
-// The input is a config.json, an index of shards, and the header of a safetensors file.
+// The input is a config.json, an index of shards, the header of a safetensors file, and a GGUF file.
 #include <unistd.h>
 
 #include <fstream>
 
 #include "absl/strings/str_cat.h"
+#include "checkpoint/checkpoint.h"
 #include "checkpoint/config.h"
 #include "checkpoint/safetensors.h"
+#include "checkpoint/tokenizer_files.h"
 
 namespace mekong::checkpoint {
 namespace {
@@ -18,9 +20,22 @@ struct ScratchFolder {
       std::filesystem::temp_directory_path() / absl::StrCat("mekong-fuzz-", getpid());
 };
 
+// The input is only the header: a hole follows it, for the tensors to lie in.
+void CheckGguf(std::string_view input, const std::filesystem::path& file) {
+  std::ofstream(file) << input;
+  std::filesystem::resize_file(file, input.size() + (4 << 20));
+  Location location(file);
+  ReadTokenizerFiles(file).IgnoreError();
+  Open(location).IgnoreError();
+  location.mmproj = file;
+  Open(location).IgnoreError();
+  OpenTensors(location).IgnoreError();
+}
+
 void Check(std::string_view input) {
   static const ScratchFolder kFolder;
   const std::filesystem::path& folder = kFolder.path;
+  if (input.starts_with("GGUF")) return CheckGguf(input, folder / "model.gguf");
   std::ofstream(folder / "config.json") << input;
   ReadConfig(folder).IgnoreError();
 

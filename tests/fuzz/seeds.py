@@ -4,6 +4,8 @@ import json
 import sys
 from pathlib import Path
 
+from tests.support import gguf_files
+from tests.support.checkpoints import VISION, Spec, checkpoint
 from tests.support.text_tool import DEMO
 from tests.text.test_chat_template import SNIPPETS
 from tests.text.test_tokenizer import SAMPLES
@@ -18,6 +20,15 @@ HEADER = {
 TOKENIZER = json.loads((DEMO / "tokenizer.json").read_text())
 TOKENIZER["model"] |= {"vocab": {"a": 0, "b": 1, "ab": 2, "Ġ": 3}, "merges": ["a b"]}
 TOKENIZER["added_tokens"] = [{"id": 4, "content": "<x>"}]
+SMALL = {"hidden": 64, "vocabulary": 280, "tokens": 260, "query_heads": 2, "kv_heads": 1, "head_size": 128, "ffn": 64}
+SPECS = Spec("qwen3_5", **SMALL), Spec("qwen3_5_moe_text", experts=3, mtp=True, **SMALL), Spec("llama", **SMALL)
+
+
+def gguf_headers():
+    files = [gguf_files.gguf(checkpoint(spec), "Q4_0") for spec in SPECS] + [gguf_files.mmproj(checkpoint(VISION))]
+    return [file.read_bytes()[: gguf_files.library().GGUFReader(file).data_offset] for file in files]
+
+
 SEEDS = {
     "checkpoint": [(DEMO / "config.json").read_text(), json.dumps(HEADER), '{"weight_map": {"w": "a.safetensors"}}'],
     "reply": [f"2Hm\n\2\n\nOk {XML}\n{XML}", f"1\1Hm\2{JSON}{JSON}"],
@@ -26,8 +37,10 @@ SEEDS = {
     "tokenizer": [*SAMPLES, json.dumps(TOKENIZER)],
 }
 
-for name, seeds in SEEDS.items():
-    folder = Path(sys.argv[1], name)
-    folder.mkdir(parents=True, exist_ok=True)
-    for number, seed in enumerate(seeds):
-        (folder / f"seed-{number}").write_text(seed)
+if __name__ == "__main__":
+    SEEDS["checkpoint"] += gguf_headers()
+    for name, seeds in SEEDS.items():
+        folder = Path(sys.argv[1], name)
+        folder.mkdir(parents=True, exist_ok=True)
+        for number, seed in enumerate(seeds):
+            (folder / f"seed-{number}").write_bytes(seed if isinstance(seed, bytes) else seed.encode())

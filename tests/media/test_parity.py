@@ -57,11 +57,11 @@ def conversations():
 
 
 @functools.lru_cache(maxsize=1)
-def reference(spec):
-    return Reference(checkpoint(spec), loader=AutoModelForImageTextToText)
+def reference(folder):
+    return Reference(folder, loader=AutoModelForImageTextToText)
 
 
-def assert_like_transformers(server, spec):
+def assert_like_transformers(server, spec, other_weights=None):
     no_placeholders = {config(spec)[key]: -100 for key in ("image_token_id", "video_token_id")}
     sampling = NOISY_SAMPLING | {"temperature": 5, "logit_bias": no_placeholders, "max_tokens": 24}
     traces = []
@@ -72,7 +72,7 @@ def assert_like_transformers(server, spec):
         assert reply.usage.prompt_tokens == len(reply.prompt_token_ids)
         media = Media({name: values for name, values in inputs.items() if "pixel" in name or "grid" in name})
         traces.append(trace_of(list(reply.prompt_token_ids), reply, media))
-    assert_close(traces, reference(spec))
+    assert_close(traces, reference(other_weights or checkpoint(spec)))
 
 
 def test_two_images_and_a_video(server):

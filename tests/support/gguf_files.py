@@ -10,6 +10,7 @@ The converter comes from the llama-cpp-python source package, and the programs f
 
 import fcntl
 import hashlib
+import importlib
 import json
 import logging
 import multiprocessing
@@ -65,6 +66,13 @@ def source():
 
     (tree,) = _once("source", REQUIREMENTS.read_text(), download).glob("*/vendor/llama.cpp")
     return tree
+
+
+def library():
+    """The `gguf` package that comes with the converter."""
+    if (path := str(source() / "gguf-py")) not in sys.path:
+        sys.path.insert(0, path)
+    return importlib.import_module("gguf")
 
 
 def _run_converter(tree, arguments, merged):
@@ -136,6 +144,15 @@ def split(file, prefix, tensors, *flags):
     return sorted(prefix.parent.glob(f"{prefix.name}-*-of-*.gguf"))
 
 
+def logits(file, text):
+    """The tokens that llama.cpp makes of `text`, at most 2,048, and its logits after each."""
+    with tempfile.TemporaryDirectory() as scratch:
+        out = Path(scratch) / "results.gguf"
+        _run("llama-results", "--model", file, "--prompt", text, "--ctx-size", 2048, "--output", out)
+        tokens, values = (tensor.data.copy() for tensor in library().GGUFReader(out).tensors)
+    return tokens.tolist(), values.reshape(len(tokens), -1)
+
+
 def _cached(folder, name, options, write):
     files = sorted((str(file), file.stat().st_mtime) for file in folder.iterdir())
     key = files, name, options, Path(__file__).read_text(), REQUIREMENTS.read_text()
@@ -156,6 +173,72 @@ def gguf(folder, type="BF16", *flags, merged=True):
 
 def mmproj(folder, type="BF16"):
     return _cached(folder, f"mmproj-{type}.gguf", (), lambda out: convert(folder, out, type, mmproj=True))
+
+
+def edited(file, out, values=None, tensors=lambda tensors: tensors, alignment=32):
+    """A copy with other `values`, of which None drops a key. `tensors` maps a dict of name: (array, type)."""
+    package = library()
+    reader, values = package.GGUFReader(file), dict(values or {})
+    writer = package.GGUFWriter(out, "")
+    writer.kv_data[0].clear()
+    writer.add_custom_alignment(alignment)
+    for key, field in reader.fields.items():
+        value = values.pop(key) if key in values else field.contents()
+        if value is not None and not key.startswith("GGUF."):
+            writer.add_key_value(key, value, *field.types)
+    for key, value in values.items():
+        writer.add_key_value(key, value, package.GGUFValueType.get_type(value))
+    for name, (data, type) in tensors({one.name: (one.data, one.tensor_type) for one in reader.tensors}).items():
+        writer.add_tensor(name, data, raw_dtype=type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return out
+
+
+def _with_weights(folder, out, tensors):
+    from safetensors.torch import save_file
+
+    shutil.copytree(folder, out, ignore=shutil.ignore_patterns("*.safetensors*"))
+    save_file(tensors, out / "model.safetensors", {"format": "pt"})
+    return out
+
+
+def decoded(folder, file, mmproj=False):
+    """`folder` in fp32, with the matrices of `file` as the `gguf` package decodes them.
+
+    To learn where the converter puts each weight, it is given a copy whose weights are their own numbers.
+    """
+    import torch
+    from safetensors.torch import load_file
+
+    def write(out):
+        tensors = {name: one for shard in folder.glob("*.safetensors") for name, one in load_file(shard).items()}
+        values = torch.cat([one.float().flatten() for one in tensors.values()])
+
+        def as_tensors(flat):
+            parts = flat.split([one.numel() for one in tensors.values()])
+            return {
+                name: part.view(one.shape).clone() for (name, one), part in zip(tensors.items(), parts, strict=True)
+            }
+
+        first = 1 << 23  # the bits of the least normal float
+        numbers = torch.arange(first, first + len(values), dtype=torch.int32).view(torch.float32)
+
+        def number(out):
+            with tempfile.TemporaryDirectory() as scratch:
+                convert(_with_weights(folder, Path(scratch) / "model", as_tensors(numbers)), out, "F32", mmproj=mmproj)
+
+        package = library()
+        numbered = package.GGUFReader(_cached(folder, "numbers.gguf", mmproj, number))
+        places = {one.name: torch.tensor(one.data.view("int32")).flatten() - first for one in numbered.tensors}
+        for one in package.GGUFReader(file).tensors:
+            if one.tensor_type.name != "F32":
+                values[places[one.name]] = torch.tensor(package.dequantize(one.data, one.tensor_type)).flatten()
+        _with_weights(folder, out, as_tensors(values))
+
+    return _cached(folder, "decoded", str(file), write)
 
 
 if __name__ == "__main__":

@@ -77,11 +77,11 @@ def qwen_next():
     return cached("qwen-next", "qwen.tiktoken", marks_are_letters=False)
 
 
-def smollm2():
+def smollm2(whole=False):
     from huggingface_hub import hf_hub_download
 
     try:
-        for name in "tokenizer.json", "tokenizer_config.json":
+        for name in ["tokenizer.json", "tokenizer_config.json"] + ["config.json", "model.safetensors"] * whole:
             path = hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name)
     except OSError as error:
         pytest.skip(f"the hub does not serve SmolLM2: {error}")

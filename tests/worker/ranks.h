@@ -27,7 +27,7 @@ class Ranks {
         pool_(count) {
     OnEach([&](int rank) {
       RunnerOptions own = options;
-      own.checkpoint = checkpoint.folder;
+      own.checkpoint = checkpoint.location;
       own.shape = checkpoint.shape;
       own.plan = plan_;
       own.rank = own.local_rank = rank;

@@ -1,0 +1,22 @@
+#include "checkpoint/container.h"
+
+#include "checkpoint/file.h"
+#include "checkpoint/gguf_settings.h"
+#include "checkpoint/json_file.h"
+
+namespace mekong::checkpoint {
+
+bool Location::IsGguf() const {
+  std::error_code ignored;
+  return is_regular_file(path, ignored) || (path.extension() == ".gguf" && !is_directory(path, ignored));
+}
+
+absl::StatusOr<JsonObject> ReadSettings(const Location& location, std::string_view name,
+                                        std::string_view only_key) {
+  if (location.IsGguf()) return ReadGgufSettings(location, name);
+  const std::filesystem::path file = location.path / name;
+  if (name == "config.json" || IsNamed(file)) return JsonObject::Read(file, only_key);
+  return JsonObject::Parse("{}", std::string(name));
+}
+
+}  // namespace mekong::checkpoint
