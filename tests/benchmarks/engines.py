@@ -52,7 +52,7 @@ class Engine:
         self.address, self._process = address, psutil.Process(process.pid)
         self._timeout = 120 + setup.context / 20
         wait_for(lambda: process.poll() is not None or self._healthy(), self._timeout)
-        self.post("/v1/completions", {"prompt": [100], "max_tokens": 1})
+        self.post("/v1/completions", {"prompt": "Hello", "max_tokens": 1})
         self.startup = time.perf_counter() - launched
 
     def schema_fields(self, schema: Json) -> Json:
