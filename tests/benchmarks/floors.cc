@@ -39,7 +39,7 @@ Work OneRow(const checkpoint::Declaration& declaration, const checkpoint::Stored
 
 Floors::Floors(const checkpoint::Checkpoint& checkpoint, std::string_view quantize) {
   wire::ModelShape shape = checkpoint.shape;
-  absl::StatusOr<checkpoint::StoredTensors> stored = checkpoint::OpenTensors(checkpoint.folder);
+  absl::StatusOr<checkpoint::StoredTensors> stored = checkpoint::OpenTensors(checkpoint.location);
   QCHECK_OK(stored);
   QCHECK_OK(checkpoint::Quantize(shape, quantize, *stored));
   shape.clear_mtp();

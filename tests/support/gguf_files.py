@@ -14,7 +14,6 @@ import importlib
 import json
 import logging
 import multiprocessing
-import os
 import runpy
 import shutil
 import subprocess
@@ -23,6 +22,7 @@ import tarfile
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 from tests.support.checkpoints import ROOT
 
@@ -70,9 +70,9 @@ def source():
 
 def library():
     """The `gguf` package that comes with the converter."""
-    if (path := str(source() / "gguf-py")) not in sys.path:
-        sys.path.insert(0, path)
-    return importlib.import_module("gguf")
+    # Not for longer, since its folder has a package named `tests` too.
+    with mock.patch("sys.path", [str(source() / "gguf-py"), *sys.path]):
+        return importlib.import_module("gguf")
 
 
 def _run_converter(tree, arguments, merged):
@@ -92,7 +92,6 @@ def _run_converter(tree, arguments, merged):
     if not merged:
         Qwen3_5TextModel._SHARED_INPUT_MERGES = ()
     logging.disable(logging.WARNING)
-    os.environ["TQDM_DISABLE"] = "1"
     sys.argv[1:] = map(str, arguments)
     runpy.run_path(str(tree / "convert_hf_to_gguf.py"))["main"]()
 
