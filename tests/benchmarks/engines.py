@@ -5,7 +5,6 @@ import http.client
 import json
 import re
 import socket
-import subprocess
 import time
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
@@ -19,6 +18,8 @@ from tests.support.server import BIN, Server
 
 TEST_BIN = BIN.parent / "tests" / "bin"
 SAMPLING = {"temperature": 1, "top_k": 20, "top_p": 0.95, "min_p": 0, "seed": 1}
+# Gives the peers' weights the huge pages that Mekong asks for itself.
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 type Json = dict[str, Any]
 
@@ -41,6 +42,15 @@ class Setup:
     peer_drafts: str = "none"
 
 
+@dataclass(frozen=True)
+class Files:
+    model: Path
+    tower: Path | None
+
+    def flags(self) -> list[Any]:
+        return ["--model", self.model] + ["--mmproj", self.tower] * bool(self.tower)
+
+
 class Engine:
     """A running server. `startup` is the time from its launch to its first token."""
 
@@ -48,10 +58,12 @@ class Engine:
     stream_fields: Json  # make each event of a stream count the tokens so far
     text_field: str  # of /tokenize
 
-    def __init__(self, setup: Setup, process: subprocess.Popen, address: str, launched: float) -> None:
-        self.address, self._process = address, psutil.Process(process.pid)
+    def __init__(self, setup: Setup, server: Server | Program, address: str, launched: float) -> None:
+        self.address, self._process = address, psutil.Process(server.process.pid)
         self._timeout = 120 + setup.context / 20
-        wait_for(lambda: process.poll() is not None or self._healthy(), self._timeout)
+        wait_for(lambda: server.process.poll() is not None or self._healthy(), self._timeout)
+        if server.process.returncode is not None:
+            raise RuntimeError(f"exited with {server.process.returncode}: {server.log()[-150:]}")
         self.post("/v1/completions", {"prompt": "Hello", "max_tokens": 1})
         self.startup = time.perf_counter() - launched
 
@@ -117,16 +129,16 @@ class Mekong(Engine):
     stream_fields = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
     text_field = "prompt"
 
-    def __init__(self, setup: Setup, model: Path, stack: contextlib.ExitStack) -> None:
-        flags = ["--model", model, "--device", "cpu", "--tp", setup.tp, "--threads", max(setup.threads // setup.tp, 1)]
-        flags += ["--text-only"] * (not setup.images)
+    def __init__(self, setup: Setup, files: Files, stack: contextlib.ExitStack) -> None:
+        flags = [*files.flags(), "--device", "cpu", "--tp", setup.tp, "--threads", max(setup.threads // setup.tp, 1)]
+        flags += ["--text-only"] * (not files.tower)
         flags += ["--speculate", setup.speculate] * (setup.speculate is not None)
         flags += ["--quantize", setup.quantize] * bool(setup.quantize)
         flags += ["--worker-program", TEST_BIN / "avx2_worker"] * setup.avx2
         launched = time.perf_counter()
         server = stack.enter_context(Server(*flags, wait=False))
         self.grpc_address = server.grpc_address
-        super().__init__(setup, server.process, server.http_address, launched)
+        super().__init__(setup, server, server.http_address, launched)
 
     def schema_fields(self, schema: Json) -> Json:
         return {"guided_json": schema}
@@ -140,25 +152,20 @@ class LlamaServer(Engine):
     stream_fields = {"timings_per_token": True}
     text_field = "content"
 
-    def __init__(self, setup: Setup, model: Path, tower: Path | None, folder: Path, stack: contextlib.ExitStack):
+    def __init__(self, setup: Setup, files: Files, folder: Path, stack: contextlib.ExitStack) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             host, port = probe.getsockname()
-        flags = ["--model", model, "--host", host, "--port", port, "--threads", setup.threads, "--offline", "--no-ui"]
+        flags = [*files.flags(), "--host", host, "--port", port, "--threads", setup.threads, "--offline", "--no-ui"]
         flags += ["--parallel", setup.streams, "--ctx-size", setup.streams * setup.context, "--fit", "off"]
         flags += ["--cache-ram", 0, "--spec-type", setup.peer_drafts]
         flags += ["--ctx-checkpoints", 0] * (not setup.peer_snapshots)
-        flags += ["--mmproj", tower] * bool(tower)
         env = HUGE_PAGES | {"LLAMA_ARG_LOAD_MODE": "none"}  # a mapped file has small pages
         launched = time.perf_counter()
         server = stack.enter_context(Program(folder / "llama-server", *flags, env=env))
-        super().__init__(setup, server.process, f"{host}:{port}", launched)
+        super().__init__(setup, server, f"{host}:{port}", launched)
 
     def schema_fields(self, schema: Json) -> Json:
         return {"json_schema": schema}
 
     def tokens_so_far(self, event: Json) -> int:
         return event.get("timings", {}).get("predicted_n", 0)
-
-
-# Gives the peers' weights the huge pages that Mekong asks for itself.
-HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}

@@ -11,13 +11,16 @@
 #include "tests/benchmarks/images.h"
 
 ABSL_FLAG(std::string, model, "", "A checkpoint's folder or file");
+ABSL_FLAG(std::string, mmproj, "", "As the server's");
 ABSL_FLAG(std::string, quantize, "", "As the server's");
 
 namespace mekong::benchmarks {
 namespace {
 
 void Main() {
-  const absl::StatusOr<checkpoint::Checkpoint> checkpoint = checkpoint::Open(absl::GetFlag(FLAGS_model));
+  checkpoint::Location location(absl::GetFlag(FLAGS_model));
+  location.mmproj = absl::GetFlag(FLAGS_mmproj);
+  const absl::StatusOr<checkpoint::Checkpoint> checkpoint = checkpoint::Open(location);
   QCHECK_OK(checkpoint);
   const Floors floors(*checkpoint, absl::GetFlag(FLAGS_quantize));
   std::cout << absl::StrFormat("%.0f", floors.weight_bytes()) << std::endl;

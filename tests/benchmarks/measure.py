@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tests.benchmarks import loads
-from tests.benchmarks.engines import HUGE_PAGES, TEST_BIN, Engine, LlamaServer, Mekong, Setup
+from tests.benchmarks.engines import HUGE_PAGES, TEST_BIN, Engine, Files, LlamaServer, Mekong, Setup
 from tests.benchmarks.models import Models
 from tests.benchmarks.report import Result
 from tests.benchmarks.rows import Row
@@ -31,15 +31,15 @@ class Peers:
 class Floors:
     """Drives floor.cc. It also brings the model's files into the page cache."""
 
-    def __init__(self, setup: Setup, model: Path, stack: contextlib.ExitStack) -> None:
-        command = [TEST_BIN / "floor_benchmark", f"--model={model}", f"--threads={setup.threads}"]
+    def __init__(self, setup: Setup, files: Files, stack: contextlib.ExitStack) -> None:
+        command = [TEST_BIN / "floor_benchmark", *files.flags(), f"--threads={setup.threads}"]
         command += ["--instructions=AVX2"] * setup.avx2 + [f"--quantize={setup.quantize}"] * bool(setup.quantize)
         self._tool = stack.enter_context(
             subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1)
         )
         self.weight_bytes = int(self._answer())
-        files = list(model.glob("*.safetensors")) or [model]
-        self.read_seconds = min(seconds_to_read(files) for _ in range(2))
+        weights = list(files.model.glob("*.safetensors")) or [files.model]
+        self.read_seconds = min(seconds_to_read(weights) for _ in range(2))
 
     def _answer(self) -> str:
         assert self._tool.stdout
@@ -92,16 +92,16 @@ class Session:
     def __init__(self, rows: list[Row], models: Models, peers: Peers, stack: contextlib.ExitStack) -> None:
         setup = rows[0].setup
         self.model, self.peers = models.path(setup.model), peers
-        tower = models.tower() if setup.images else None  # Mekong finds it beside the model
-        self.floors = Floors(setup, self.model, stack)
-        self.mekong = Mekong(setup, self.model, stack)
+        files = Files(self.model, models.path("mmproj-dense.gguf") if setup.images else None)
+        self.floors = Floors(setup, files, stack)
+        self.mekong = Mekong(setup, files, stack)
         # A peer reads only GGUF, and is built for all of the host's instructions.
         self.comparable = self.model.suffix == ".gguf" and not setup.avx2
         self.peer: Engine | None = None
         self.peer_errors: list[str] = []
         if peers.llama_cpp and any(map(self.wants_peer, rows)):
             with noting_failure(self.peer_errors.append):
-                self.peer = LlamaServer(setup, self.model, tower, peers.llama_cpp, stack)
+                self.peer = LlamaServer(setup, files, peers.llama_cpp, stack)
 
     def wants_peer(self, row: Row) -> bool:
         return self.comparable and (self.peers.slow or not row.slow_peer)

@@ -71,9 +71,6 @@ class Models:
                 (Path(drafts) / name).rename(path)
         return path
 
-    def tower(self) -> Path:
-        return self.path("mmproj-dense.gguf")
-
     def _write(self, out: Path) -> None:
         shape, kind = out.stem.split("-", 1)
         if out.suffix != ".gguf":
