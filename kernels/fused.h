@@ -2,8 +2,8 @@
 
 namespace mekong::kernels {
 
-// Two ops in a row, the second of which reads the first's output. A backend may run them as one kernel, which
-// writes all that they would, with the same bits.
+// Two ops in a row. The second reads the first's output, and writes none of its inputs. A backend may run
+// them as one kernel, which writes all that they would, with the same bits.
 template <class First, class Second>
 struct Fused {
   First first;

@@ -1,7 +1,7 @@
 // Attention for prompts: one kernel appends to the cache, and a second attends to it.
 #include <cstdint>
 
-#include "kernels/cuda/attention_pages.h"
+#include "kernels/cuda/attention_warpgroups.h"
 #include "kernels/cuda/enqueue.h"
 #include "kernels/cuda/segment_blocks.h"
 
@@ -19,56 +19,30 @@ __global__ void __launch_bounds__(kAppendThreads) AppendKv(const __grid_constant
   AppendRow(op, rotator, op.batch.segments[op.batch.segment_of_row[row]], row, blockIdx.y);
 }
 
-// The two products of a page on Hopper, where four warps share each read of the keys and values.
-template <int kSize>
-struct WarpgroupProducts {
-  using Half = Panel<kPageTokens, kSize>;
-  static constexpr int kGroupTiles = 4;
-
-  __device__ static bool Needed(bool) { return true; }
-  __device__ static void Publish() { PublishToWarpgroups(); }
-
-  template <class Queries>
-  __device__ __forceinline__ static void Score(const Queries& queries, const Half& keys,
-                                               const WarpShare& share, SumTile (&scores)[kPageTiles]) {
-    // The shuffle shows the compiler that the descriptors are the same in every lane.
-    const int first_tile = Shuffle(share.query_tile / kGroupTiles * kGroupTiles, 0);
-    BeginWarpgroupMmas(Sums<kPageTiles>(scores));
-#pragma unroll
-    for (int i = 0; i < kSize / kTileSize; ++i) {
-      WarpgroupMma(Sums<kPageTiles>(scores), queries.Descriptor(first_tile, i), keys.Descriptor(0, i));
-    }
-    CommitWarpgroupMmas();
-    WaitForWarpgroupMmas<0>(Sums<kPageTiles>(scores));
-  }
-
-  template <int kTiles>
-  __device__ __forceinline__ static void Mix(LeftTile (&weights)[kPageTiles], const Half& values,
-                                             const WarpShare&, SumTile (&out)[kTiles]) {
-#pragma unroll
-    for (LeftTile& tile : weights) Pin(tile.quarters);
-    BeginWarpgroupMmas(Sums<kTiles>(out));
-#pragma unroll
-    for (int n = 0; n < kPageTiles; ++n) {
-#pragma unroll
-      for (int i = 0; i < kTiles; i += kGroupTiles) {
-        WarpgroupMmaTransposed(Sums<kGroupTiles>(out + i), weights[n].quarters, values.Descriptor(n, i));
-      }
-    }
-    CommitWarpgroupMmas();
-    WaitForWarpgroupMmas<0>(Sums<kTiles>(out));
-  }
-
-  template <int kTiles>
-  __device__ __forceinline__ static auto& Sums(SumTile* tiles) {
-    return *reinterpret_cast<float (*)[2 * kTiles][4]>(tiles);
-  }
-};
-
+// What WarpgroupWalk does, for other GPUs.
 template <int kSize, int kWarps>
-struct PrefillShared {
-  KvPage<kSize> page;
-  Panel<kWarps * kTileSize, kSize> queries;
+class WarpWalk {
+ public:
+  struct Memory {
+    KvPage<kSize> page;
+    Panel<kWarps * kTileSize, kSize> queries;
+  };
+
+  __device__ WarpWalk(const Attention& op, Memory& shared, int slot, int kv_head, int end)
+      : walk_(op, shared.page, slot, kv_head, end), shared_(shared), pages_(DivideUp(end, kPageTokens)) {
+    walk_.Start(0);
+  }
+
+  __device__ __forceinline__ void Attend(const WarpShare& share, RunningSoftmax<kSize>& softmax) {
+    for (int page = 1; page <= pages_; ++page) {
+      walk_.Step(shared_.queries, share, softmax, page < pages_ ? page : walk_.kNoPage);
+    }
+  }
+
+ private:
+  PageWalk<kSize, kWarps * kWarpSize> walk_;
+  Memory& shared_;
+  int pages_;
 };
 
 // A warp's outputs take the place of its queries, from where whole pieces are gated and written.
@@ -110,22 +84,20 @@ __device__ __forceinline__ void WriteOutputs(const Attention& op, RunningSoftmax
 }
 
 // A block takes consecutive rows of one head. The rows with the most keys start first. Small heads leave
-// registers for two blocks, so that the softmax of one overlaps the products of the other.
-template <int kSize, int kWarps, class Products>
+// registers for two blocks.
+template <int kSize, int kWarps, class Walk>
 __global__ void __launch_bounds__(kWarps* kWarpSize, kSize == 64 ? 2 : 1)
     AttendPrefill(const __grid_constant__ Attention op, const __grid_constant__ SegmentBlocks blocks) {
   constexpr int kThreads = kWarps * kWarpSize;
-  auto& shared = Shared<PrefillShared<kSize, kWarps>>();
+  auto& shared = Shared<typename Walk::Memory>();
   const HeadRotator<kSize> rotator(op, op.q_norm);
   WaitForPreviousKernel();
   const SegmentBlocks::Share own = blocks.Find(gridDim.y - 1 - blockIdx.y);
   if (own.count <= 0) return;
   const int head = blockIdx.x, first_row = own.segment.first_row + own.first;
   const int position = own.segment.position + own.first, end = op.KeysEnd(position + own.count - 1);
-  const int pages = DivideUp(end, kPageTokens);
 
-  PageWalk<kSize, kThreads, Products> walk(op, shared.page, own.segment.slot, op.heads.SharedHead(head), end);
-  walk.Start(0);
+  Walk walk(op, shared, own.segment.slot, op.heads.SharedHead(head), end);
   StageQueries<kThreads>(rotator, shared.queries,
                          [&](int i) { return QueryPlace{first_row + min(i, own.count - 1), head}; });
 
@@ -135,20 +107,31 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kSize == 64 ? 2 : 1)
   };
   const WarpShare share = {Warp(), 0, {last_key(0), last_key(1)}};
   RunningSoftmax<kSize> softmax;
-  for (int page = 1; page <= pages; ++page) {
-    walk.Step(shared.queries, share, softmax, page < pages ? page : walk.kNoPage);
-  }
+  walk.Attend(share, softmax);
   WriteOutputs(op, softmax, shared.queries, first_row, own.count, head);
 }
 
-template <int kSize, int kWarps>
-void EnqueueBlocks(const Attention& op, Stream& stream) {
+template <int kSize, int kWarps, template <int, int> class Walk>
+bool TryBlocks(const Attention& op, Stream& stream) {
+  constexpr size_t kBytes = sizeof(typename Walk<kSize, kWarps>::Memory);
+  if (kBytes > stream.gpu().shared_bytes) return false;
   const SegmentBlocks blocks = {op.batch, kWarps * kTileSize};
-  stream.Launch(
-      stream.gpu().hopper ? AttendPrefill<kSize, kWarps, WarpgroupProducts<kSize>>
-                          : AttendPrefill<kSize, kWarps, WarpProducts<kSize>>,
-      {dim3(op.heads.heads, blocks.count()), kWarps * kWarpSize, sizeof(PrefillShared<kSize, kWarps>)}, op,
-      blocks);
+  stream.Launch(AttendPrefill<kSize, kWarps, Walk<kSize, kWarps>>,
+                {dim3(op.heads.heads, blocks.count()), kWarps * kWarpSize, kBytes}, op, blocks);
+  return true;
+}
+
+// Eight warps halve the loads. Four suit smaller GPUs, and work that would leave multiprocessors idle.
+template <int kSize, template <int, int> class Walk>
+void EnqueueBlocks(const Attention& op, Stream& stream) {
+  if constexpr (kSize == 256) {
+    static_assert(sizeof(typename WarpWalk<kSize, 4>::Memory) <= kPortableSharedBytes);
+    const bool few =
+        SegmentBlocks{op.batch, 8 * kTileSize}.count() * op.heads.heads < stream.gpu().multiprocessors;
+    if (few || !TryBlocks<kSize, 8, Walk>(op, stream)) TryBlocks<kSize, 4, Walk>(op, stream);
+  } else {
+    TryBlocks<kSize, 8, Walk>(op, stream);
+  }
 }
 
 }  // namespace
@@ -166,16 +149,8 @@ void Enqueue(const Attention& op, Stream& stream) {
   if (op.all_keys == 0) EnqueueAppend(op, stream);
   if (op.out.columns == 0) return;
   WithHeadSize(op, [&](auto size) {
-    // Eight warps halve the loads. Four suit smaller GPUs, and work that would leave multiprocessors idle.
-    if constexpr (size == 256) {
-      static_assert(sizeof(PrefillShared<size, 4>) <= kPortableSharedBytes);
-      const int blocks = SegmentBlocks{op.batch, 8 * kTileSize}.count() * op.heads.heads;
-      if (sizeof(PrefillShared<size, 8>) > stream.gpu().shared_bytes ||
-          blocks < stream.gpu().multiprocessors) {
-        return EnqueueBlocks<size, 4>(op, stream);
-      }
-    }
-    EnqueueBlocks<size, 8>(op, stream);
+    stream.gpu().hopper ? EnqueueBlocks<size, WarpgroupWalk>(op, stream)
+                        : EnqueueBlocks<size, WarpWalk>(op, stream);
   });
 }
 

@@ -47,6 +47,9 @@ struct Chunks {
   SegmentBlocks numbering;
   KeyHeadChunk* key_heads;      // [chunks, key heads]
   ValueHeadChunk* value_heads;  // [chunks, value heads]
+  // The first kernel zeroes these.
+  int* slices_done;  // [chunks, value heads]: of O
+  int* norms_begun;  // of those chunks and heads
 };
 
 void EnqueueGdnSolve(const GatedDelta& op, const Chunks& chunks, Stream& stream);

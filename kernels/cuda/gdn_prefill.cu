@@ -3,6 +3,9 @@
 // The columns of the state are independent, so the scan cuts them into slices of 16 values. One warp carries
 // a slice through the chunks in its accumulators; a second makes the slice's outputs, off that chain; and two
 // more load the chunks that the block's slices share. How many slices a block has changes no bit.
+//
+// The scan leaves most of the GPU's arithmetic idle, so the norm runs beside it, and takes each chunk as soon
+// as it is reported, while that is still in the L2 cache.
 #include <algorithm>
 #include <climits>
 #include <cstdint>
@@ -14,7 +17,11 @@ namespace {
 
 constexpr int kHeadSlices = kGdnHeadSize / kTileSize;
 constexpr int kLoaderThreads = 2 * kWarpSize;
+constexpr int kReportChunks = 4;  // a report may take as long as so many chunks
 constexpr int kNormThreads = 256;
+constexpr int kNormBlocksPerSm = 4;
+// A quarter of a multiprocessor has registers for two warps of each.
+constexpr int kScanRegisters = 208, kNormRegisters = 256 - kScanRegisters;
 
 // What a slice's first warp passes to its second, transposed and lane by lane.
 struct Handover {
@@ -25,7 +32,8 @@ struct Handover {
 template <int kSlices, int kStages>
 class Scan {
  public:
-  static constexpr int kThreads = 2 * kSlices * kWarpSize + kLoaderThreads;
+  static constexpr int kWorkThreads = 2 * kSlices * kWarpSize + kLoaderThreads;
+  static constexpr int kThreads = kWorkThreads + kWarpSize;  // the last warp reports
 
   struct Stage {
     KeyHeadChunk keys;
@@ -132,14 +140,28 @@ class Scan {
           if (row < segment_.rows) Store(Values(row, slice) + TileColumn(c), rounded.Pair(r, c));
         });
       }
+      if ((chunk + 1) % kReportChunks == 0 || chunk + 1 == count_) MeetReporter();
+    }
+  }
+
+  // The fence waits for memory, which the other warps have no time for.
+  __device__ __forceinline__ void ReportOutputs() const {
+    int* done = chunks_.slices_done + chunks_.numbering.FirstBlock(blockIdx.z) * op_.heads.heads + blockIdx.y;
+    for (int first = 0; first < count_; first += kReportChunks) {
+      MeetReporter();
+      __threadfence();
+      if (Lane() < min(kReportChunks, count_ - first))
+        atomicAdd(done + (first + Lane()) * op_.heads.heads, kSlices);
     }
   }
 
  private:
   // Past this, the chunk is loaded, the state is handed over, and every warp is done with the chunk before.
-  __device__ static void StartChunk() { BarrierSync(1, kThreads); }
+  __device__ static void StartChunk() { BarrierSync(1, kWorkThreads); }
   // Past this, D is handed over and the state has been taken.
   __device__ static void MeetPartner(int slice) { BarrierSync(2 + slice, 2 * kWarpSize); }
+  // Past this, the block's outputs so far are written.
+  __device__ static void MeetReporter() { BarrierSync(2 + kSlices, (kSlices + 1) * kWarpSize); }
 
   __device__ static int FirstValue(int slice) { return (blockIdx.x * kSlices + slice) * kTileSize; }
   __device__ Bf16* Values(int row, int slice) const {
@@ -235,7 +257,7 @@ class Scan {
 
 // The grid is [a head's blocks, heads, segments].
 template <int kSlices, int kStages>
-__global__ void __launch_bounds__(Scan<kSlices, kStages>::kThreads, 1)
+__global__ void __maxnreg__(kScanRegisters)
     GdnScan(const __grid_constant__ GatedDelta op, const __grid_constant__ Chunks chunks) {
   WaitForPreviousKernel();
   const Scan<kSlices, kStages> scan(op, chunks);
@@ -243,25 +265,57 @@ __global__ void __launch_bounds__(Scan<kSlices, kStages>::kThreads, 1)
     scan.CarryState(Warp());
   } else if (Warp() < 2 * kSlices) {
     scan.MakeOutputs(Warp() - kSlices);
-  } else {
+  } else if (threadIdx.x < scan.kWorkThreads) {
     scan.LoadChunks(threadIdx.x % kLoaderThreads);
     if (blockIdx.x == 0) scan.KeepInputs(threadIdx.x % kLoaderThreads);
+  } else {
+    scan.ReportOutputs();
   }
 }
 
-// In place, from the last row back, since those are still in the L2 cache.
-__global__ void __launch_bounds__(kNormThreads) GdnNorm(const __grid_constant__ GatedDelta op) {
-  WaitForPreviousKernel();
-  const int heads = op.heads.heads;
-  const int wanted =
-      op.batch.rows * heads - 1 - (blockIdx.x * (kNormThreads / kGdnPieces) + threadIdx.x / kGdnPieces);
-  const int row = max(wanted, 0) / heads, head = max(wanted, 0) % heads;
-  Bf16* at = op.out[row] + head * kGdnHeadSize + PieceColumn();
-  const auto z = Load<uint4>(GatePiece(op, row, head));
-  float read[kPiece];
-  UnpackPiece(read, wanted < 0 ? uint4{} : Load<uint4>(at));
-  const uint4 result = GatedNorm(read, z, op.norm, op.epsilon);
-  if (wanted >= 0) Store(at, result);
+// By the whole block, in place.
+__device__ __forceinline__ void NormChunk(const GatedDelta& op, const SegmentBlocks::Share& share, int head,
+                                          const int* slices_done) {
+  constexpr int kAtOnce = kNormThreads / kGdnPieces, kRounds = kChunk / kAtOnce;
+  const int first_token = threadIdx.x / kGdnPieces, row = share.segment.first_row + share.first + first_token;
+  const auto exists = [&](int round) { return first_token + round * kAtOnce < share.count; };
+  const auto piece = [&](int round) {
+    return op.out[row + round * kAtOnce] + head * kGdnHeadSize + PieceColumn();
+  };
+  const auto load = [](const Bf16* from) { return __ldcg(reinterpret_cast<const uint4*>(from)); };
+
+  uint4 z[kRounds] = {}, read[kRounds] = {};
+#pragma unroll
+  for (int i = 0; i < kRounds; ++i) {
+    if (exists(i)) z[i] = load(GatePiece(op, row + i * kAtOnce, head));
+  }
+  if (threadIdx.x == 0 && share.count > 0) WaitForCount(slices_done, kHeadSlices);
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kRounds; ++i) {
+    if (exists(i)) read[i] = load(piece(i));
+  }
+#pragma unroll
+  for (int i = 0; i < kRounds; ++i) {
+    float x[kPiece];
+    UnpackPiece(x, read[i]);
+    const uint4 result = GatedNorm(x, z[i], op.norm, op.epsilon);
+    if (exists(i)) StoreGlobal(piece(i), result);
+  }
+}
+
+// It starts only once every block of the scan has, and the scan never waits for it, so its own waits end. The
+// blocks that find room beside the scan share out the `items`, which are chunks by heads.
+__global__ void __maxnreg__(kNormRegisters)
+    GdnNorm(const __grid_constant__ GatedDelta op, const __grid_constant__ Chunks chunks, int items) {
+  while (true) {
+    if (threadIdx.x == 0) Shared<int>() = atomicAdd(chunks.norms_begun, 1);
+    __syncthreads();
+    const int item = Shared<int>();
+    if (item >= items) return WaitForPreviousKernel();
+    NormChunk(op, chunks.numbering.Find(item / op.heads.heads), item % op.heads.heads,
+              chunks.slices_done + item);
+  }
 }
 
 template <int kSlices, int kStages>
@@ -282,7 +336,9 @@ void EnqueueGdnPrefill(const GatedDelta& op, Stream& stream) {
   const int64_t most_chunks = batch.rows / kChunk + batch.sequences;
   const Chunks chunks = {{batch, kChunk},
                          stream.Scratch<KeyHeadChunk>(most_chunks * op.heads.shared_heads),
-                         stream.Scratch<ValueHeadChunk>(most_chunks * op.heads.heads)};
+                         stream.Scratch<ValueHeadChunk>(most_chunks * op.heads.heads),
+                         stream.Scratch<int>(most_chunks * op.heads.heads),
+                         stream.Scratch<int>(1)};
   EnqueueGdnSolve(op, chunks, stream);
 
   // Two slices a block halve the loads, and one spreads few heads over more multiprocessors.
@@ -291,8 +347,11 @@ void EnqueueGdnPrefill(const GatedDelta& op, Stream& stream) {
       batch.sequences * op.heads.heads <= std::max(stream.gpu().multiprocessors / kHeadSlices, 1);
   if (!(few ? TryScan<1, 3> : TryScan<2, 3>)(op, chunks, stream)) TryScan<1, 2>(op, chunks, stream);
 
-  stream.Launch(GdnNorm,
-                {dim3(DivideUp(batch.rows * op.heads.heads, kNormThreads / kGdnPieces)), kNormThreads}, op);
+  const int items = chunks.numbering.count() * op.heads.heads;
+  stream.Launch(
+      GdnNorm,
+      {dim3(std::min(items, kNormBlocksPerSm * stream.gpu().multiprocessors)), kNormThreads, sizeof(int)}, op,
+      chunks, items);
 }
 
 }  // namespace mekong::kernels::cuda

@@ -160,6 +160,7 @@ __global__ void __launch_bounds__(kThreads, 3)
   auto& shared = Shared<SolveShared>();
   WaitForPreviousKernel();
   const int key_head = blockIdx.x, chunk = blockIdx.y;
+  if (key_head == 0 && chunk == 0 && threadIdx.x == 0) *chunks.norms_begun = 0;
   const SegmentBlocks::Share share = chunks.numbering.Find(chunk);
   if (share.count <= 0) return;
   const int first = share.segment.position + share.first, count = share.count;
@@ -193,6 +194,7 @@ __global__ void __launch_bounds__(kThreads, 3)
     const int index = pair + threadIdx.x / kChunk, column = threadIdx.x % kChunk;
     HeadGates& gates = shared.gates[threadIdx.x / kChunk];
     ValueHeadChunk* out = chunks.value_heads + chunk * op.heads.heads + index;
+    if (index < end_head && column == 0) chunks.slices_done[chunk * op.heads.heads + index] = 0;
     if (index < end_head && column >= kWarpSize) {
       SumGates(GdnHead(op, share.segment, index), first, count, gates, *out);
     }

@@ -125,10 +125,11 @@ void Launcher::Run(const Op& op) {
   nvtxRangePop();
   const bool projects =
       std::holds_alternative<Linear>(op) || std::holds_alternative<Fused<AddNorm, Linear>>(op);
-  follows_projection_ = projects && launches_ > launches_before;
+  follows_projection_ = projects && launches_ > launches_before && !opened_early_;
 }
 
 absl::Status Launcher::Reserve(absl::FunctionRef<void()> work, absl::FunctionRef<void()> before_moving) {
+  scratch_.needed = counters_.needed = 0;
   measuring_ = true;
   work();
   measuring_ = false;
@@ -172,6 +173,7 @@ const cudaLaunchConfig_t* Launcher::Configure(const void* kernel, const Grid& gr
   // The portable code has no instruction to wait with, even on a GPU that could start it early.
   config_.numAttrs = gpu_.hopper && overlap_;
   overlap_ = true;
+  opened_early_ = grid.opens_early;
   ++launches_;
   return &config_;
 }

@@ -58,7 +58,7 @@ class Launcher final : public Stream {
     Buffer memory;
     int64_t size = 0;
     int64_t taken = 0;   // by the current op
-    int64_t needed = 0;  // by the largest so far
+    int64_t needed = 0;  // by the largest that was measured
   };
 
   void* Take(Region& region, int64_t bytes) const;
@@ -73,6 +73,7 @@ class Launcher final : public Stream {
   Region scratch_, counters_;
   bool measuring_ = false;
   bool overlap_ = false;
+  bool opened_early_ = false;  // the newest kernel
   bool follows_projection_ = false;
   int64_t launches_ = 0;
 };

@@ -85,4 +85,17 @@ void EnqueueLinear(const LinearOf<Out>& op, Stream& stream) {
 void Enqueue(const Linear& op, Stream& stream) { EnqueueLinear(op, stream); }
 void Enqueue(const LinearToFloat& op, Stream& stream) { EnqueueLinear(op, stream); }
 
+void Enqueue(const Fused<Linear, AddBias>& op, Stream& stream) {
+  const auto& [linear, bias] = op;
+  if (linear.phase == Phase::kDecode || linear.in.rows == 0 || bias.gelu == Gelu::kErf) {
+    Enqueue(linear, stream);
+    return Enqueue(bias, stream);
+  }
+  const PackedWeight weight(linear.weight);
+  Output out(linear.out);
+  out.gelu = bias.gelu == Gelu::kTanh;
+  out.bias = bias.bias;
+  EnqueueDense(linear.phase, {weight, linear.in, out, SumOrder::Whole(weight.steps)}, stream);
+}
+
 }  // namespace mekong::kernels::cuda

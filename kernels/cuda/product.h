@@ -52,6 +52,9 @@ struct Output {
   int64_t stride = 0;
   int columns = 0;
   bool floats = false;
+  // Only for the tiled kernels, in bf16: as AddBias, with GELU's tanh form or none.
+  bool gelu = false;
+  const float* bias = nullptr;
 };
 
 __device__ inline float Swiglu(float gate, float value) { return Silu(gate) * value; }

@@ -39,6 +39,22 @@ MEKONG_PTX void WaitForPreviousKernel() {
 #endif
 }
 
+// Lets the next kernel start before this one has waited. The launch must say so: see Grid::opens_early.
+MEKONG_PTX void LetNextKernelStart() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Returns once the previous kernel has raised `counter` to `count`, and shows what it wrote before its
+// fences.
+MEKONG_PTX void WaitForCount(const int* counter, int count) {
+  for (int seen;; __nanosleep(200)) {
+    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+    if (seen >= count) return;
+  }
+}
+
 // Barriers 1 to 15, each among `threads` threads in whole warps. Those that only arrive count too.
 MEKONG_PTX void BarrierSync(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
@@ -294,6 +310,15 @@ MEKONG_PTX void Arrive(MemoryBarrier& barrier) {
 MEKONG_PTX void ArriveAfterCopies(MemoryBarrier& barrier) {
   MEKONG_HOPPER(
       "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(SharedAddress(&barrier)) : "memory");
+}
+// Has the copy engine move a multiple of 16 bytes, which the phase under way then waits for too. The thread
+// must arrive afterwards. A barrier that it has just initialised needs PublishToWarpgroups() first.
+MEKONG_PTX void CopyBulk(void* shared, const void* global, int bytes, MemoryBarrier& barrier) {
+  MEKONG_HOPPER(
+      "mbarrier.expect_tx.shared::cta.b64 [%3], %2;"
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+          SharedAddress(shared)),
+      "l"(global), "r"(bytes), "r"(SharedAddress(&barrier)) : "memory");
 }
 // Waits while the phase under way has this parity. The first has 0.
 MEKONG_PTX void WaitForPhase(MemoryBarrier& barrier, int parity) {

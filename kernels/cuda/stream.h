@@ -24,6 +24,8 @@ struct Grid {
   dim3 blocks;  // may be empty; y and z are at most 65,535
   int threads;  // whole warps
   size_t shared_bytes = 0;
+  // The kernel calls LetNextKernelStart() before its wait, so the next one may overlap several.
+  bool opens_early = false;
 };
 
 // An op's Enqueue also runs once without a GPU's help, to measure its scratch memory: Launch then does
@@ -34,9 +36,8 @@ class Stream {
 
   virtual const Gpu& gpu() const = 0;
 
-  // Whether the work just before this op is a Linear's kernel. The op's first kernel may then touch anything
-  // but that Linear's operands before WaitForPreviousKernel(), since a kernel overlaps only the one before
-  // it.
+  // Whether the work just before this op is a Linear's kernel, which lets this op start only once all before
+  // it have ended. The op's first kernel may then touch anything but that kernel's operands before its wait.
   virtual bool FollowsProjection() const = 0;
 
   // Memory with any contents, aligned to 256 bytes, that is the op's until its last kernel ends.

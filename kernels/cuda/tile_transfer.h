@@ -1,6 +1,7 @@
 // How the tiled kernels bring their operands into shared memory, a stage at a time, and write their results.
 #pragma once
 
+#include "kernels/cuda/bias.h"
 #include "kernels/cuda/tile_jobs.h"
 
 namespace mekong::kernels::cuda {
@@ -231,6 +232,13 @@ struct Results {
       const int token = min(token_of(pass), tokens - 1);
       pieces[pass] = Load<uint4>(memory.results[token] + offset);
       targets[pass] = target(token);
+    }
+    if (job.out.bias != nullptr) {
+#pragma unroll
+      for (uint4& piece : pieces) {
+        piece = job.out.gelu ? Biased<Gelu::kTanh>(piece, job.out.bias + column)
+                             : Biased<Gelu::kNone>(piece, job.out.bias + column);
+      }
     }
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {

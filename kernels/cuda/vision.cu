@@ -1,10 +1,8 @@
 #include "kernels/vision.h"
 
-#include <cmath>
-
+#include "kernels/cuda/bias.h"
 #include "kernels/cuda/enqueue.h"
 #include "kernels/cuda/tiles.h"
-#include "kernels/linear.h"
 
 namespace mekong::kernels::cuda {
 namespace {
@@ -52,16 +50,8 @@ __global__ void __launch_bounds__(kBiasThreads) AddBiasKernel(AddBias op) {
   const unsigned pieces = op.values.columns / kPiece, item = blockIdx.x * kBiasThreads + threadIdx.x;
   const int row = item / pieces, column = item % pieces * kPiece;
   if (row >= op.values.rows) return;
-  float values[kPiece], bias[kPiece];
-  LoadBf16x8(values, op.values[row] + column);
-  LoadFloats(bias, op.bias + column);
-#pragma unroll
-  for (int i = 0; i < kPiece; ++i) {
-    float& x = values[i] += bias[i];
-    if (kGelu == Gelu::kTanh) x *= Sigmoid(x * fmaf(x * x, kGeluCubic, kGeluLinear));
-    if (kGelu == Gelu::kErf) x *= fmaf(0.5f, erff(x * kSqrtHalf), 0.5f);
-  }
-  StoreGlobal(op.values[row] + column, PackPiece(values));
+  Bf16* piece = op.values[row] + column;
+  StoreGlobal(piece, Biased<kGelu>(Load<uint4>(piece), op.bias + column));
 }
 
 }  // namespace
@@ -77,11 +67,6 @@ void Enqueue(const AddBias& op, Stream& stream) {
                 : op.gelu == Gelu::kErf ? AddBiasKernel<Gelu::kErf>
                                         : AddBiasKernel<Gelu::kNone>,
                 {dim3(blocks), kBiasThreads}, op);
-}
-
-void Enqueue(const Fused<Linear, AddBias>& op, Stream& stream) {
-  Enqueue(op.first, stream);
-  Enqueue(op.second, stream);
 }
 
 }  // namespace mekong::kernels::cuda

@@ -30,6 +30,7 @@ if(MEKONG_FIBERS_ASAN)
 endif()
 
 mekong_test(fibers SOURCES fibers_test.cc DEPS mekong_kernels_fibers)
+mekong_test(fiber_launches SOURCES launches_test.cc DEPS mekong_random_weights mekong_kernels_fibers)
 
 mekong_gpu_program(fiber_ptx_probe ../gpu/ptx_probe.cu)
 target_link_libraries(fiber_ptx_probe PRIVATE mekong_kernels_fibers)

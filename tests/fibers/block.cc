@@ -38,6 +38,7 @@ void Block::Start(const Kernel& kernel, int64_t index, bool early) {
   const dim3 grid = kernel.blocks;
   index_ = dim3(index % grid.x, index / grid.x % grid.y, index / grid.x / grid.y);
   early_ = early;
+  opened_ = false;
   eager_ = random_() % 2;
   live_ = kernel.threads;
   ASAN_UNPOISON_MEMORY_REGION(shared_, sizeof(shared_));
@@ -157,6 +158,10 @@ void Block::Release(BarrierState& barrier) {
 
 void Block::WaitForPreviousKernel() {
   thread().waited = true;
+  HoldIfEarly();
+}
+
+void Block::HoldIfEarly() {
   if (early_) SleepAmong(held_);
 }
 

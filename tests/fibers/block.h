@@ -62,6 +62,8 @@ class Block {
   // Runs the block until it ends. If it is `early`, threads stop at WaitForPreviousKernel until Finish.
   void Start(const Kernel& kernel, int64_t index, bool early);
   void Finish();
+  // Whether it has let the next kernel start without waiting for the previous one.
+  bool opened() const { return opened_; }
 
   // The rest is for the running thread.
   Thread& thread() { return threads_[running_]; }
@@ -76,6 +78,9 @@ class Block {
   // `threads` of 0 stands for all that have not returned. Gives the sum of the votes.
   int Barrier(int barrier, int threads, bool wait, int vote);
   void WaitForPreviousKernel();
+  // Until the previous kernel has ended.
+  void HoldIfEarly();
+  void Open() { opened_ = true; }
   void SleepAmong(std::vector<int>& sleepers);
   void Wake(std::vector<int>& sleepers);
   [[noreturn]] void Fail(std::string_view problem) const;
@@ -100,7 +105,7 @@ class Block {
 
   const Kernel* kernel_ = nullptr;
   dim3 index_;
-  bool early_ = false, eager_ = false;
+  bool early_ = false, eager_ = false, opened_ = false;
   int running_ = kHost, previous_ = kHost;
   int live_ = 0, spawned_ = 0;
   std::vector<int> ready_;  // the last runs next

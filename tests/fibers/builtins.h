@@ -64,6 +64,7 @@ constexpr std::common_type_t<A, B> max(A a, B b) {
     return std::exchange(*target, result);           \
   }
 MEKONG_ATOMIC(atomicAdd, *target + value)
+MEKONG_ATOMIC(atomicInc, *target >= value ? 0 : *target + 1)
 MEKONG_ATOMIC(atomicMax, max(*target, value))
 MEKONG_ATOMIC(atomicMin, min(*target, value))
 MEKONG_ATOMIC(atomicOr, *target | value)

@@ -66,6 +66,22 @@ TEST(FibersTest, AReadBeforeTheWaitMissesThePreviousKernel) {
   EXPECT_EQ(RunKernels({Increment<false>, Increment<true>}), 1);
 }
 
+template <bool kOpensEarly>
+void PassesOn(int* /*out*/) {
+  if (kOpensEarly) LetNextKernelStart();
+  WaitForPreviousKernel();
+}
+
+TEST(FibersTest, AKernelThatOpensEarlyLetsTheNextOneOverlapTwo) {
+  EXPECT_EQ(RunKernels({Increment<false>, PassesOn<false>, Increment<true>}), 2);
+  EXPECT_EQ(RunKernels({Increment<false>, PassesOn<true>, Increment<true>}), 1);
+}
+
+void AwaitsACount(int* out) {
+  WaitForCount(out, 2);
+  WaitForPreviousKernel();
+}
+
 void NeverWaits(int* /*out*/) {}
 
 void Diverges(int* /*out*/) {
@@ -80,6 +96,7 @@ void OverrunsSharedMemory(int* /*out*/) {
 
 TEST(FibersDeathTest, MistakesInKernelsEndTheProcess) {
   EXPECT_DEATH(RunKernels({NeverWaits}), "without WaitForPreviousKernel");
+  EXPECT_DEATH(RunKernels({Increment<false>, AwaitsACount}), "never reaches");
   EXPECT_DEATH(RunKernels({Diverges}), "deadlock");
   EXPECT_DEATH(RunKernels({OverrunsSharedMemory}), "past the shared memory|AddressSanitizer");
   EXPECT_DEATH(RunKernels({Increment<false>}, 49 * 1024), "dynamicSmemBytes");

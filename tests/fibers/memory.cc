@@ -24,18 +24,21 @@ constexpr size_t kGapBytes = 256;
 
 size_t PageBytes() { return sysconf(_SC_PAGESIZE); }
 size_t Span(size_t bytes) { return RoundUp(bytes + kGapBytes, PageBytes()); }
+// What the driver sets aside: all but small allocations take whole pages of the GPU.
+size_t Footprint(size_t bytes) { return RoundUp(bytes, bytes > (1 << 20) ? 2 << 20 : 512); }
 
 }  // namespace
 
-Memory::Memory()
-    : arena_(static_cast<std::byte*>(
+Memory::Memory(size_t capacity)
+    : capacity_(capacity),
+      arena_(static_cast<std::byte*>(
           mmap(nullptr, kArenaBytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0))) {
   PCHECK(arena_ != MAP_FAILED);
 }
 
 void* Memory::Allocate(size_t bytes, Kind kind) {
   CHECK_GT(bytes, 0) << "CUDA gives a null pointer for no bytes";
-  if (bytes > (kind == Kind::kPinned ? kCapacity : FreeBytes())) return nullptr;
+  if (Footprint(bytes) > (kind == Kind::kPinned ? capacity_ : FreeBytes())) return nullptr;
   const size_t span = Span(bytes);
   std::byte* start = arena_ + used_;
   if (kind == Kind::kPinned) {
@@ -43,7 +46,7 @@ void* Memory::Allocate(size_t bytes, Kind kind) {
     std::memset(start, 0xff, std::min(span, kPoisonedBytes));
   } else {
     used_ += span;
-    taken_ += bytes;
+    taken_ += Footprint(bytes);
     CHECK_LE(used_, kArenaBytes);
     PCHECK(mprotect(start, span, PROT_READ | PROT_WRITE) == 0);
     std::memset(start, 0xff, std::min(span, kPoisonedBytes));
@@ -58,7 +61,7 @@ void Memory::Free(void* pointer, Kind kind) {
   const auto entry = allocations_.extract(static_cast<std::byte*>(pointer));
   CHECK(entry && entry.mapped().kind == kind) << "memory is freed twice, or by the wrong call";
   if (kind == Kind::kPinned) return std::free(pointer);
-  taken_ -= entry.mapped().bytes;
+  taken_ -= Footprint(entry.mapped().bytes);
   PCHECK(madvise(pointer, Span(entry.mapped().bytes), MADV_DONTNEED) == 0);
   ASAN_POISON_MEMORY_REGION(pointer, entry.mapped().bytes);
 }

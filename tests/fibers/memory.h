@@ -10,14 +10,14 @@ namespace mekong::fibers {
 class Memory {
  public:
   enum class Kind { kDevice, kCollective, kPinned };
-  static constexpr size_t kCapacity = size_t{2} << 30;
 
-  Memory();
+  explicit Memory(size_t capacity);
 
   // Null if it does not fit. The contents are NaN, as far as that is cheap.
   void* Allocate(size_t bytes, Kind kind);
   void Free(void* pointer, Kind kind);
-  size_t FreeBytes() const { return kCapacity - taken_; }
+  size_t capacity() const { return capacity_; }
+  size_t FreeBytes() const { return capacity_ - taken_; }
   // Ends the process unless the range lies within one allocation.
   Kind KindOf(const void* pointer, size_t bytes) const;
 
@@ -31,6 +31,7 @@ class Memory {
     Kind kind;
   };
 
+  size_t capacity_;
   std::byte* arena_;  // no address is used twice
   size_t used_ = 0, taken_ = 0;
   std::map<const std::byte*, Allocation> allocations_;

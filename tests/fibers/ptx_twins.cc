@@ -270,6 +270,12 @@ uint32_t SharedAddress(const void* pointer) {
 }
 
 void WaitForPreviousKernel() { Block::Current().WaitForPreviousKernel(); }
+void LetNextKernelStart() { Block::Current().Open(); }
+void WaitForCount(const int* counter, int count) {
+  Block::Current().HoldIfEarly();
+  if (*counter < count)
+    Block::Current().Fail("a thread waits for a count that the previous kernel never reaches");
+}
 void BarrierSync(int barrier, int threads) { Block::Current().Barrier(barrier, threads, true, 0); }
 void BarrierArrive(int barrier, int threads) { Block::Current().Barrier(barrier, threads, false, 0); }
 
@@ -363,6 +369,14 @@ void ArriveAfterCopies(MemoryBarrier& barrier) {
   phases.copies.insert(phases.copies.end(), own.begin(), own.end());
   own.clear();
   Arrive(barrier);
+}
+
+void CopyBulk(void* shared, const void* global, int bytes, MemoryBarrier& barrier) {
+  Block::Current().CheckShared(shared, bytes);
+  std::vector<fibers::PendingCopy>& copies = fibers::PhasesOf(barrier).copies;
+  for (int i = 0; i < bytes / 16; ++i)
+    copies.push_back({static_cast<uint4*>(shared) + i, static_cast<const uint4*>(global)[i]});
+  std::memset(shared, 0xff, bytes);
 }
 
 void WaitForPhase(MemoryBarrier& barrier, int parity) {

@@ -28,6 +28,8 @@ T& Shared() {
 uint32_t SharedAddress(const void* pointer);
 
 void WaitForPreviousKernel();
+void LetNextKernelStart();
+void WaitForCount(const int* counter, int count);
 void BarrierSync(int barrier, int threads);
 void BarrierArrive(int barrier, int threads);
 
@@ -73,6 +75,8 @@ inline void StoreTransposed(Bf16* first, Bf16* second, int stride, uint32_t m0, 
 void Mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
 void MmaF16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
 
+template <int kTiles>
+void Pin(float (&)[kTiles][4]) {}
 inline void Pin(uint32_t (&)[4]) {}
 void PublishToWarpgroups();
 template <int kTiles>
@@ -104,6 +108,7 @@ using MemoryBarrier = uint64_t;
 void InitBarrier(MemoryBarrier& barrier, int arrivals);
 void Arrive(MemoryBarrier& barrier);
 void ArriveAfterCopies(MemoryBarrier& barrier);
+void CopyBulk(void* shared, const void* global, int bytes, MemoryBarrier& barrier);
 void WaitForPhase(MemoryBarrier& barrier, int parity);
 
 inline uint32_t PackBf16(float low, float high) {

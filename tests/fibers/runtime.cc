@@ -2,6 +2,9 @@
 //
 // MEKONG_FIBERS_CAPABILITY=80 takes the portable kernels, with the least shared memory that a supported GPU
 // has. The default is 90, an H100.
+//
+// MEKONG_FIBERS_HOLLOW_GIB=78 gives a GPU with that much memory and all of an H100's multiprocessors, for
+// models of full size. It checks each launch and copy but runs none, and whatever is read from it is zero.
 #include "tests/fibers/runtime.h"
 
 #include <algorithm>
@@ -12,6 +15,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <string>
 #include <thread>
 #include <unordered_map>
 #include <vector>
@@ -55,6 +59,8 @@ namespace {
 
 constexpr int kDevices = 8;
 constexpr int kMultiprocessors = 3;  // few, so that kernels which loop over tiles do loop
+constexpr int kHollowMultiprocessors = 132;
+constexpr size_t kMemoryBytes = size_t{2} << 30;
 constexpr int kDefaultSharedBytes = 48 * 1024;
 constexpr size_t kQueueDepth = 1024;  // beyond which a launch blocks
 
@@ -67,8 +73,18 @@ int Capability() {
 
 int SharedBytes() { return Capability() >= 90 ? kMaxSharedBytes : 99 * 1024; }
 
+std::optional<size_t> HollowBytes() {
+  const char* gib = std::getenv("MEKONG_FIBERS_HOLLOW_GIB");
+  return gib != nullptr ? std::optional<size_t>(std::stod(gib) * 0x1p30) : std::nullopt;
+}
+
 // The whole GPU. One host thread at a time is inside.
 struct Gpu {
+  struct Started {
+    std::unique_ptr<Block> block;
+    int64_t index;
+  };
+
   void Push(cudaStream_t stream, Work work) {
     CHECK_EQ(stream->device, current_device) << "this thread has not chosen the stream's device";
     stream->lets_next_start = work.kernel && work.kernel->starts_early;
@@ -76,23 +92,35 @@ struct Gpu {
     stream->queue.push_back(std::move(work));
   }
 
-  // One block of the next kernel, if it may start early, does so before this one has done anything.
-  void RunKernel(const Kernel& kernel, const Kernel* next) {
-    Block &block = blocks[turn], &next_block = blocks[1 - turn];
-    const std::optional<int64_t> started = std::exchange(early_index, std::nullopt);
-    if (next != nullptr && next->starts_early) {
-      early_index = random() % BlockCount(*next);
-      next_block.Start(*next, *early_index, /*early=*/true);
+  Started Start(const Kernel& kernel) {
+    if (idle_blocks.empty()) idle_blocks.push_back(std::make_unique<Block>());
+    Started one = {std::move(idle_blocks.back()), static_cast<int64_t>(random() % BlockCount(kernel))};
+    idle_blocks.pop_back();
+    one.block->Start(kernel, one.index, /*early=*/true);
+    return one;
+  }
+
+  // Runs the first of `queue`. One block of each kernel that may overlap it starts before it has ended its
+  // wait.
+  void RunKernel(const std::deque<Work>& queue) {
+    while (started.size() < queue.size()) {
+      const Kernel* next = queue[started.size()].kernel.get();
+      if (!started.empty() && (next == nullptr || !next->starts_early)) break;
+      if (started.size() > 1 && !started.back().block->opened()) break;
+      started.push_back(Start(*next));
     }
-    if (started) block.Finish();
+    auto [block, begun] = std::move(started.front());
+    started.pop_front();
+    block->Finish();
+    const Kernel& kernel = *queue[0].kernel;
     const int64_t count = BlockCount(kernel), first = random() % count, step = random() % 2 ? 1 : count - 1;
     for (int64_t i = 0; i < count; ++i) {
       const int64_t index = (first + i * step) % count;
-      if (index == started) continue;
-      block.Start(kernel, index, /*early=*/false);
-      block.Finish();
+      if (index == begun) continue;
+      block->Start(kernel, index, /*early=*/false);
+      block->Finish();
     }
-    turn = 1 - turn;
+    idle_blocks.push_back(std::move(block));
   }
 
   // Until `enough` says so, the queue is empty, or a task must wait for another process.
@@ -103,7 +131,7 @@ struct Gpu {
     memory.SetReachable(true);
     for (; !queue.empty() && !enough(); queue.pop_front()) {
       if (queue[0].kernel) {
-        RunKernel(*queue[0].kernel, queue.size() > 1 ? queue[1].kernel.get() : nullptr);
+        RunKernel(queue);
       } else if (!queue[0].task()) {
         std::this_thread::sleep_for(std::chrono::microseconds(200));
         break;
@@ -118,7 +146,7 @@ struct Gpu {
   }
 
   void MakeRoom(cudaStream_t stream) {
-    const auto has_room = [&] { return stream->queue.size() < kQueueDepth && !early_index; };
+    const auto has_room = [&] { return stream->queue.size() < kQueueDepth && started.empty(); };
     while (!stream->capture && !has_room()) Advance(stream, has_room);
   }
 
@@ -131,12 +159,13 @@ struct Gpu {
   }
 
   std::mutex mutex;
-  Memory memory;
+  const bool hollow = HollowBytes().has_value();
+  Memory memory{HollowBytes().value_or(kMemoryBytes)};
   std::vector<cudaStream_t> streams;
   std::unordered_map<const void*, int> shared_limits;
-  Block blocks[2];
-  int turn = 0;
-  std::optional<int64_t> early_index;  // of the block that blocks[turn] has started
+  std::vector<std::unique_ptr<Block>> idle_blocks;
+  std::deque<Started> started;  // one for each of the first kernels of the queue that is advancing
+  int64_t launches = 0;
   std::minstd_rand random;
 };
 
@@ -190,6 +219,8 @@ cudaError_t Launch(const cudaLaunchConfig_t& config, const void* kernel, std::fu
            gpu->shared_limits.try_emplace(kernel, kDefaultSharedBytes).first->second);
   const bool early = config.numAttrs > 0 && config.attrs->val.programmaticStreamSerializationAllowed;
   CHECK(!early || Capability() >= 90) << "the portable kernels cannot wait for the previous one";
+  ++gpu->launches;
+  if (gpu->hollow) return cudaSuccess;
   gpu->MakeRoom(config.stream);
   gpu->Push(
       config.stream,
@@ -211,6 +242,8 @@ cudaError_t Free(void* pointer, Memory::Kind kind) {
 
 Memory::Kind KindOf(const void* pointer, size_t bytes) { return LockedGpu()->memory.KindOf(pointer, bytes); }
 
+int64_t Launches() { return LockedGpu()->launches; }
+
 void FinishAllWork() { LockedGpu()->FinishAll(); }
 
 }  // namespace mekong::fibers
@@ -226,7 +259,8 @@ cudaError_t cudaSetDevice(int device) {
   return device >= 0 && device < kDevices ? Give(&current_device, device) : cudaErrorInvalidDevice;
 }
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int /*device*/) {
-  return Give(properties, {"CUDA on host fibers", Capability() / 10, 0, kMultiprocessors,
+  return Give(properties, {"CUDA on host fibers", Capability() / 10, 0,
+                           HollowBytes() ? kHollowMultiprocessors : kMultiprocessors,
                            static_cast<size_t>(SharedBytes())});
 }
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* /*kernel*/) {
@@ -239,7 +273,7 @@ cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute /*attribu
 }
 
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
-  *total = Memory::kCapacity;
+  *total = LockedGpu()->memory.capacity();
   return Give(free, LockedGpu()->memory.FreeBytes());
 }
 cudaError_t cudaMalloc(void** pointer, size_t bytes) {
@@ -258,10 +292,11 @@ cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t stre
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind /*kind*/,
                             cudaStream_t stream) {
-  KindOf(to, bytes);
+  const bool to_host = KindOf(to, bytes) == Memory::Kind::kPinned;
   KindOf(from, bytes);
   CHECK_GE(std::abs(static_cast<char*>(to) - static_cast<const char*>(from)), bytes)
       << "a copy overlaps itself";
+  if (LockedGpu()->hollow) return to_host ? cudaMemsetAsync(to, 0, bytes, stream) : cudaSuccess;
   return Do(stream, [=] { std::memcpy(to, from, bytes); });
 }
 

@@ -1,4 +1,4 @@
-// What the stand-in for NCCL needs from the stand-in for the CUDA runtime.
+// What tests and the stand-in for NCCL need from the stand-in for the CUDA runtime.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -19,6 +19,9 @@ void Enqueue(cudaStream_t stream, Task task, bool starts_early = false);
 cudaError_t Allocate(void** pointer, size_t bytes, Memory::Kind kind);
 cudaError_t Free(void* pointer, Memory::Kind kind);
 Memory::Kind KindOf(const void* pointer, size_t bytes);
+
+// Kernels so far, counted as they are queued or captured.
+int64_t Launches();
 
 // Runs all that is queued, in every stream.
 void FinishAllWork();

@@ -1,8 +1,11 @@
+mekong_library(random_weights SOURCES random_weights.cc DEPS mekong_checkpoint mekong_random_rows mekong_worker)
+target_compile_options(mekong_random_weights PRIVATE -O0)
+
 # Each program here is built twice: gpu_NAME on the real backend, and fiber_NAME on host fibers.
 add_library(mekong_gpu_ops OBJECT device_test.cc test_device.cc)
 add_library(mekong_gpu_nccl OBJECT nccl_test.cc)
-add_library(mekong_gpu_benchmark OBJECT benchmark.cc random_weights.cc tracing_device.cc)
-target_link_libraries(mekong_gpu_benchmark PUBLIC mekong_checkpoint mekong_random_rows mekong_worker absl::flags absl::flags_parse)
+add_library(mekong_gpu_benchmark OBJECT benchmark.cc tracing_device.cc)
+target_link_libraries(mekong_gpu_benchmark PUBLIC mekong_random_weights absl::flags absl::flags_parse)
 foreach(name ops nccl benchmark)
   target_link_libraries(mekong_gpu_${name} PUBLIC mekong_base GTest::gmock)
   target_compile_options(mekong_gpu_${name} PRIVATE -O0)

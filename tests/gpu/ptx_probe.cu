@@ -147,6 +147,26 @@ __device__ void MemoryBarriers(Probe& p) {
   }
 }
 
+// In two copies for each phase.
+__device__ void BulkCopies(Probe& p) {
+  constexpr int kHalf = kThreads / 2;
+  struct Memory {
+    uint4 chunks[kThreads];
+    MemoryBarrier landed;
+  }& memory = Shared<Memory>();
+  if (threadIdx.x == 0) InitBarrier(memory.landed, 1), PublishToWarpgroups();
+  for (int round = 0; round < 5; ++round) {
+    __syncthreads();
+    if (threadIdx.x == 0) {
+      CopyBulk(memory.chunks, p.source + round, kHalf * sizeof(uint4), memory.landed);
+      CopyBulk(memory.chunks + kHalf, p.source + 2 * round, kHalf * sizeof(uint4), memory.landed);
+      Arrive(memory.landed);
+    }
+    WaitForPhase(memory.landed, round % 2);
+    p.Take(memory.chunks[p.Bits() % kThreads].w);
+  }
+}
+
 __device__ void WarpgroupTransposed(Probe& p) {
   uint32_t a[] = {p.Pair(PackBf16), p.Pair(PackBf16), p.Pair(PackBf16), p.Pair(PackBf16)};
   Pin(a);
@@ -208,6 +228,7 @@ bool PrintAll() {
          Print("wgmma registers 128", ProbeKernel<WarpgroupFromRegisters<16>>, true) &&
          Print("wgmma registers 256", ProbeKernel<WarpgroupFromRegisters<32>>, true) &&
          Print("mbarrier", ProbeKernel<MemoryBarriers>, true) &&
+         Print("bulk copy", ProbeKernel<BulkCopies>, true) &&
          Print("wgmma transposed", ProbeKernel<WarpgroupTransposed>, true) &&
          Print("wgmma fp8 64", ProbeKernel<WarpgroupFp8<8>>, true) &&
          Print("wgmma fp8 128", ProbeKernel<WarpgroupFp8<16>>, true);

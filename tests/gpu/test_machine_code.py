@@ -37,7 +37,8 @@ def test_no_kernel_spills(kernels):
 def test_each_kernel_waits_before_it_lets_the_next_one_start(kernels):
     for name, code in named(kernels, "^(?!.*Empty)"):
         order = "".join(opcode[0] for opcode in code if opcode in ("ACQBULK", "PREEXIT"))
-        assert re.fullmatch("(AP)+", order), name
+        opens_early = "P" if re.search("AddNormKernel|NormAndStreamKernel", name) else ""
+        assert re.fullmatch(opens_early + "(AP)+", order), name
 
 
 def test_no_load_is_free_to_pass_the_wait(kernels):
@@ -47,7 +48,7 @@ def test_no_load_is_free_to_pass_the_wait(kernels):
 
 
 def test_streamed_weights_are_in_flight_before_the_wait(kernels):
-    for name, code in named(kernels, "StreamedKernel|StreamedDownKernel"):
+    for name, code in named(kernels, "NormAndStreamKernel|StreamedKernel|StreamedDownKernel"):
         least = 4 if re.search(r"Codes\)[2-6]|Kernel<true>", name) else 8
         assert code[: code.index("ACQBULK")].count("LDG.E.NA.128") >= least, name
 
@@ -65,3 +66,10 @@ def test_prefill_keeps_four_wgmmas_under_way(kernels):
         order = "".join(opcode[0] for opcode in code if re.match("[HQ]GMMA|WARPGROUP.DEPBAR", opcode))
         assert re.fullmatch("([HQ]{4}W+)+", order), name
         assert sum(opcode.startswith("USETMAXREG") for opcode in code) == 2, name
+
+
+def test_attention_waits_once_a_page_and_loads_with_the_copy_engine(kernels):
+    for name, code in named(kernels, "AttendPrefill.*WarpgroupWalk"):
+        order = "".join(opcode[0] for opcode in code if re.match("HGMMA|WARPGROUP.DEPBAR", opcode))
+        assert re.fullmatch("H+WH+W", order), name
+        assert any(opcode.startswith("UBLKCP") for opcode in code), name

@@ -1,3 +1,4 @@
+#include <array>
 #include <cmath>
 #include <vector>
 
@@ -72,6 +73,42 @@ TEST_F(AddNormTest, RowDoesNotDependOnItsBatch) {
     return Download(out.Rows(rows - 1, 1));
   };
   EXPECT_TRUE(SameBits(last_row(1), last_row(kRows)));
+}
+
+// As a router, a gate projection and an input projection would be.
+TEST_F(AddNormTest, FusedWithAProductGivesTheBitsOfTheTwoOps) {
+  for (const WeightShape& shape : {WeightShape{37, 2304}, WeightShape{8, 64}, WeightShape{700, 320},
+                                   WeightShape{768, 384, 1, /*swiglu=*/true, kFp8Format}}) {
+    const Weight weight = RandomWeight(shape).weight;
+    const int columns = shape.columns;
+    const float* norm_weight = Upload(Normal(columns));
+    for (const int rows : {1, 3, 9}) {
+      SCOPED_TRACE(testing::Message() << rows << " rows, " << shape.rows << " by " << columns);
+      const Matrix<Bf16> partial = Upload(NormalBf16(2 * rows * columns), 2 * rows, columns);
+      const std::vector<float> residual = Normal(rows * columns);
+      // Twice, so that the second starts from what the first left.
+      const auto run = [&]<class Out>(bool fused, Matrix<Out> out) {
+        const AddNorm norm = {.partial = partial.Rows(0, rows),
+                              .ranks = 2,
+                              .rank_stride = rows * partial.stride,
+                              .residual = Upload(residual, rows, columns),
+                              .weight = norm_weight,
+                              .epsilon = kEpsilon,
+                              .out = Poisoned<Bf16>(rows, columns)};
+        const LinearOf<Out> linear = {Phase::kDecode, norm.out, weight, out};
+        for (int i = 0; i < 2; ++i) fused ? RunOp(Fused{norm, linear}) : (RunOp(norm), RunOp(linear));
+        EXPECT_TRUE(GapsArePoison(out));
+        return std::array{Download(norm.residual), ToFloats(Download(norm.out)), ToFloats(Download(out))};
+      };
+      const auto results = [&](bool fused) {
+        return shape.rows == 37 ? run(fused, Poisoned<float>(rows, shape.outputs()))
+                                : run(fused, Poisoned<Bf16>(rows, shape.outputs()));
+      };
+      const auto together = results(true), apart = results(false);
+      for (size_t i = 0; i < apart.size(); ++i)
+        EXPECT_TRUE(SameBits(together[i], apart[i])) << "result " << i;
+    }
+  }
 }
 
 }  // namespace

@@ -71,6 +71,21 @@ TEST_F(VisionTest, AddBiasMatchesEachGelu) {
   }
 }
 
+TEST_F(VisionTest, BiasFusedWithAProductGivesTheBitsOfTheTwoOps) {
+  constexpr int kRows = 70, kInputs = 128, kOutputs = 192;
+  const Matrix<Bf16> in = Upload(NormalBf16(kRows * kInputs, 2), kRows, kInputs);
+  const Weight weight = RandomWeight({kOutputs, kInputs}).weight;
+  const float* bias = Upload(Normal(kOutputs));
+  for (const Gelu gelu : {Gelu::kNone, Gelu::kTanh, Gelu::kErf}) {
+    const Matrix<Bf16> together = Poisoned<Bf16>(kRows, kOutputs), apart = Poisoned<Bf16>(kRows, kOutputs);
+    RunOp(Fused{Linear{Phase::kPrefill, in, weight, together}, AddBias{together, bias, gelu}});
+    RunOp(Linear{Phase::kPrefill, in, weight, apart});
+    RunOp(AddBias{apart, bias, gelu});
+    EXPECT_TRUE(SameBits(Download(together), Download(apart)));
+    EXPECT_TRUE(GapsArePoison(together));
+  }
+}
+
 TEST_F(VisionTest, PatchesGoByColourThenFrameThenLine) {
   constexpr int kHeight = 32, kWidth = 64;
   const std::vector<RopePosition> places = {{0, 1, 3}, {0, 0, 2}};
