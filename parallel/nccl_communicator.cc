@@ -1,5 +1,7 @@
 #include <cuda_runtime.h>
 #include <nccl.h>
+#include <sysexits.h>
+#include <unistd.h>
 
 #include <cstring>
 #include <deque>
@@ -9,8 +11,10 @@
 #include <utility>
 #include <vector>
 
+#include "absl/log/log.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "absl/synchronization/notification.h"
 #include "kernels/cuda/dispatch.h"
 #include "kernels/cuda/launcher.h"
 #include "parallel/communicator.h"
@@ -25,6 +29,26 @@ using kernels::cuda::ToStatus;
 constexpr size_t kMaxFences = 5;
 constexpr int kCollectivesPerFence = 16;
 
+// Before these versions, the kernels that NCCL runs on a symmetric window do not notice an abort, and do not
+// wait for the kernel before them.
+constexpr int kWindowsAbortSince = 22907;
+constexpr int kWindowsWaitSince = 23007;
+constexpr absl::Duration kLongestAbort = absl::Seconds(5);
+
+int NcclVersion() {
+  int version = 0;
+  ncclGetVersion(&version);
+  return version;
+}
+
+void EndProcessUnless(const absl::Notification& aborted) {
+  if (aborted.WaitForNotificationWithTimeout(kLongestAbort)) return;
+  LOG(ERROR)
+      << "NCCL cannot end a collective whose peer is lost, so this worker has to start again; with NCCL "
+         "2.29.7 or later it would keep its weights";
+  _exit(EX_TEMPFAIL);
+}
+
 // The communicator is non-blocking, so that no call can hang on a lost peer.
 class NcclCommunicator final : public Communicator {
  public:
@@ -33,7 +57,13 @@ class NcclCommunicator final : public Communicator {
 
   // Aborting also ends the collectives that block the stream.
   ~NcclCommunicator() override {
-    if (comm_ != nullptr) ncclCommAbort(comm_);
+    if (comm_ == nullptr) return;
+    absl::Notification aborted;
+    std::jthread watchdog;
+    if (!windows_.empty() && version_ < kWindowsAbortSince)
+      watchdog = std::jthread(EndProcessUnless, std::cref(aborted));
+    ncclCommAbort(comm_);
+    aborted.Notify();
   }
 
   absl::Status Connect() {
@@ -74,13 +104,12 @@ class NcclCommunicator final : public Communicator {
   }
 
  private:
-  // NCCL launches its symmetric kernels so that they may start early, but they do not wait for the kernel
-  // before them, whose results they send. An ordinary launch in between makes them.
   bool Begin(int64_t bytes) {
     if (!status_.ok() || bytes == 0) return false;
     status_.Update(ToStatus(cudaSetDevice(device_)));
     status_.Update(Pace());
-    if (!status_.ok()) return false;
+    if (!status_.ok() || version_ >= kWindowsWaitSince) return status_.ok();
+    // An ordinary launch keeps NCCL's kernel from starting before the results that it sends are complete.
     const cudaLaunchConfig_t config = {.gridDim = dim3(1), .blockDim = dim3(32), .stream = stream_};
     status_.Update(ToStatus(cudaLaunchKernelEx(&config, kernels::cuda::EmptyKernel())));
     return status_.ok();
@@ -124,6 +153,7 @@ class NcclCommunicator final : public Communicator {
     while (Poll()) std::this_thread::yield();
   }
 
+  const int version_ = NcclVersion();
   Rendezvous rendezvous_;
   cudaStream_t stream_;
   int device_ = 0;

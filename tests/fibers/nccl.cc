@@ -1,5 +1,8 @@
 // Ranks are processes of one host, joined by Unix sockets. As with NCCL, a lost peer shows as an asynchronous
 // error while the stream stays blocked until the communicator is aborted.
+//
+// MEKONG_FIBERS_NCCL=22809 gives it the faults of that version, whose all-gathers on a symmetric window
+// neither wait for the kernel before them nor notice an abort.
 #include <nccl.h>
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -8,9 +11,11 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <memory>
 #include <random>
+#include <string>
 #include <vector>
 
 #include "absl/log/check.h"
@@ -18,6 +23,11 @@
 
 namespace mekong::fibers {
 namespace {
+
+int Version() {
+  const char* chosen = std::getenv("MEKONG_FIBERS_NCCL");
+  return chosen != nullptr ? std::stoi(chosen) : 23007;
+}
 
 class Mesh {
  public:
@@ -93,7 +103,7 @@ class Mesh {
 // Rank r is sent the bytes at from + r * stride, and its own arrive at to + r * bytes.
 struct Transfer {
   bool operator()() {
-    if (mesh->closed()) return true;
+    if (mesh->closed()) return abortable;
     bool done = true;
     for (int peer = 0; peer < mesh->ranks(); ++peer) {
       const std::byte* source = from + peer * stride;
@@ -114,6 +124,7 @@ struct Transfer {
   size_t stride;
   std::byte* to;
   size_t bytes;
+  bool abortable;
   std::vector<size_t> sent = std::vector<size_t>(mesh->ranks()), received = sent;
 };
 
@@ -131,16 +142,23 @@ struct ncclComm {
 
   ncclResult_t Exchange(const void* from, size_t stride, void* to, size_t bytes, cudaStream_t stream) {
     KindOf(from, stride * (mesh->ranks() - 1) + bytes);
-    const bool in_window = KindOf(to, bytes * mesh->ranks()) == Memory::Kind::kCollective && has_window;
+    const bool symmetric =
+        KindOf(to, bytes * mesh->ranks()) == Memory::Kind::kCollective && has_window && stride == 0;
     Enqueue(stream,
-            Transfer{mesh, static_cast<const std::byte*>(from), stride, static_cast<std::byte*>(to), bytes},
-            /*starts_early=*/in_window && stride == 0);
+            Transfer{mesh, static_cast<const std::byte*>(from), stride, static_cast<std::byte*>(to), bytes,
+                     !symmetric || Version() >= 22907},
+            /*starts_early=*/symmetric && Version() < 23007);
     return Begin();
   }
 
   std::shared_ptr<Mesh> mesh;
   bool connected = false, busy = false, has_window = false;
 };
+
+ncclResult_t ncclGetVersion(int* version) {
+  *version = Version();
+  return ncclSuccess;
+}
 
 const char* ncclGetErrorString(ncclResult_t result) {
   return result == ncclRemoteError ? "remote process exited" : "system error";

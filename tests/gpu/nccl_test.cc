@@ -1,8 +1,13 @@
 // Three ranks on one GPU, or on host fibers. Only their own processes touch CUDA, which cannot be forked.
+#include <sysexits.h>
+
+#include <algorithm>
+#include <cerrno>
 #include <csignal>
 #include <cstdlib>
 #include <numeric>
 #include <span>
+#include <string_view>
 #include <thread>
 
 #include "kernels/cuda/device.h"
@@ -63,6 +68,18 @@ class Rank {
     return absl::OkStatus();
   }
 
+  // The kernel lets the collective start early.
+  void GatherAfterAKernel() {
+    constexpr int kValues = 4;
+    const kernels::Matrix<kernels::Bf16> own = {reinterpret_cast<kernels::Bf16*>(sent_ + rank_ * kValues), 1,
+                                                2 * kValues};
+    for (int i = 0; i < 2; ++i) device_->Run(kernels::CopyRows{.to = own});
+    communicator_->AllGather(sent_, kValues * sizeof(int));
+    device_->Copy(host_, sent_, ranks_ * kValues * sizeof(int));
+    CHECK_OK(Await());
+    CHECK_EQ(std::count(host_, host_ + ranks_ * kValues, 0), ranks_ * kValues);
+  }
+
   // More than a stream holds.
   absl::Status Flood() {
     for (int i = 0; i < 2000; ++i) communicator_->AllGather(sent_, 16);
@@ -101,13 +118,41 @@ class NcclTest : public testing::Test, protected RankProcesses {
 };
 
 TEST_F(NcclTest, MovesBytesDirectlyAndFromRecords) {
-  RunRanks(kRanks, [&](int index) {
+  for (const char* version : {"22809", "23007"}) {
+    RunRanks(kRanks, [&](int index) {
+      setenv("MEKONG_FIBERS_NCCL", version, 1);
+      Rank rank(index);
+      rank.Connect(Meeting(index, kRanks));
+      for (const int count : {1, 1000, kMostValues / kRanks}) {
+        for (int round = 0; round < 3; ++round) CHECK_OK(rank.Exchange(count, round));
+      }
+      rank.GatherAfterAKernel();
+      Meeting(index, kRanks).exchange("").value();  // none leaves while another still reads
+    });
+  }
+}
+
+TEST_F(NcclTest, AnAbortThatHangsEndsTheWorkerSoThatItStartsAgain) {
+  if (!std::string_view(program_invocation_short_name).starts_with("fiber")) {
+    GTEST_SKIP() << "Ranks that share a GPU get no symmetric kernels.";
+  }
+  RunRanks(1, [&](int index) {
+    if (index == 0) {
+      if (const pid_t worker = fork(); worker != 0) {
+        int status = 0;
+        waitpid(worker, &status, 0);
+        CHECK(WIFEXITED(status) && WEXITSTATUS(status) == EX_TEMPFAIL) << status;
+        return;
+      }
+      alarm(20);
+    }
+    setenv("MEKONG_FIBERS_NCCL", "22809", 1);
     Rank rank(index);
     rank.Connect(Meeting(index, kRanks));
-    for (const int count : {1, 1000, kMostValues / kRanks}) {
-      for (int round = 0; round < 3; ++round) CHECK_OK(rank.Exchange(count, round));
-    }
-    Meeting(index, kRanks).exchange("").value();  // none leaves while another still reads
+    Meeting(index, kRanks).exchange("").value();
+    if (index > 0) raise(SIGSTOP);
+    give_up_ = absl::Now() + absl::Milliseconds(300);
+    CHECK(!rank.Flood().ok());
   });
 }
 

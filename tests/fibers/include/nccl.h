@@ -19,6 +19,7 @@ struct ncclConfig_t {
 };
 inline constexpr ncclConfig_t NCCL_CONFIG_INITIALIZER = {.blocking = 1};
 
+ncclResult_t ncclGetVersion(int* version);
 const char* ncclGetErrorString(ncclResult_t result);
 const char* ncclGetLastError(ncclComm_t comm);
 ncclResult_t ncclMemAlloc(void** pointer, size_t bytes);
