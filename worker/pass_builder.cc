@@ -9,6 +9,15 @@
 #include "worker/media_layout.h"
 
 namespace mekong::worker {
+namespace {
+
+// What a mixer's heads give, or a hidden row.
+int MixedColumns(const wire::ModelShape& shape, const wire::Shard& shard) {
+  return std::max({shape.hidden_size(), parallel::Size(shard.query_heads()) * shape.attention().head_size(),
+                   parallel::Size(shard.value_heads()) * kernels::kGdnHeadSize});
+}
+
+}  // namespace
 
 PassBuilder::PassBuilder(kernels::Device& device, const Group& group, Arena& arena, const SlotTables& tables,
                          const wire::ModelShape& shape, const wire::Shard& shard, const wire::Limits& limits,
@@ -18,7 +27,7 @@ PassBuilder::PassBuilder(kernels::Device& device, const Group& group, Arena& are
       max_rows_(std::max(limits.max_prefill_rows(), limits.max_decode_rows())),
       stream_(device, group, arena, max_rows_, shape.hidden_size(), shape.norm_epsilon()),
       workspace_{.projected = arena.Rows<kernels::Bf16>(max_rows_, workspace_columns).data,
-                 .mixed = arena.Rows<kernels::Bf16>(max_rows_, workspace_columns).data,
+                 .mixed = arena.Rows<kernels::Bf16>(max_rows_, MixedColumns(shape, shard)).data,
                  .router = arena.Rows<float>(max_rows_, shape.experts().count() + 1)},
       cache_{.layout = parallel::CacheLayoutOf(shape, shard),
              .kv_pages = tables.kv_pages,

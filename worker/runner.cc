@@ -7,11 +7,26 @@
 
 #include "absl/log/check.h"
 #include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "worker/executor.h"
 #include "worker/hardware.h"
 
 namespace mekong::worker {
 namespace {
+
+// Returns whether any limit was still large enough to be halved.
+bool Halve(wire::Limits& limits) {
+  bool changed = false;
+  const auto half = [&](int value, int least) {
+    changed |= value >= 2 * least;
+    return value >= 2 * least ? value / 2 : value;
+  };
+  limits.set_max_prefill_rows(kernels::RoundUp(half(limits.max_prefill_rows(), 256), kernels::kPageTokens));
+  limits.set_slots(half(limits.slots(), 4));
+  limits.set_max_model_len(half(limits.max_model_len(), 2048));
+  return changed;
+}
 
 class RankRunner final : public Runner {
  public:
@@ -28,13 +43,14 @@ class RankRunner final : public Runner {
     model_.emplace(*weights_, options_.shape, shard);
     ABSL_RETURN_IF_ERROR(weights_->Load());
 
-    executor_.emplace(*device_, group_, arena_, *model_, options_);
-    ABSL_RETURN_IF_ERROR(arena_.status());
-    ABSL_RETURN_IF_ERROR(executor_->ReserveScratch());
+    absl::Status room = SetBuffersAside(options_);
+    if (room.ok() && !options_.cache_bytes) room = SizePool(options_, *device_).status();
+    if (absl::IsResourceExhausted(room) && options_.device == DeviceType::kCuda) return SayWhatWouldFit();
+    ABSL_RETURN_IF_ERROR(room);
 
     ABSL_ASSIGN_OR_RETURN(const wire::PoolSize size, SizePool(options_, *device_));
-    pool_.emplace(*device_, arena_, shard.page_bytes(), size);
-    ABSL_RETURN_IF_ERROR(arena_.status());
+    pool_.emplace(*device_, *arena_, shard.page_bytes(), size);
+    ABSL_RETURN_IF_ERROR(arena_->status());
     executor_->Attach(*pool_, io_[0].staging);
     ABSL_RETURN_IF_ERROR(io_[0].staging.status());
     return group_.Await(*device_->Mark());
@@ -105,6 +121,31 @@ class RankRunner final : public Runner {
     std::unique_ptr<kernels::Fence> started, arranged, decoded, encoded, finished;
   };
 
+  // All that steps need but the pool, in place of what was set aside before.
+  absl::Status SetBuffersAside(const RunnerOptions& options) {
+    executor_.reset();
+    arena_.emplace(*device_);
+    executor_.emplace(*device_, group_, *arena_, *model_, options);
+    ABSL_RETURN_IF_ERROR(arena_->status());
+    return executor_->ReserveScratch();
+  }
+
+  // Tries ever smaller limits, since the buffers grow with them.
+  absl::Status SayWhatWouldFit() {
+    RunnerOptions smaller = options_;
+    smaller.cache_bytes.reset();
+    wire::Limits& limits = smaller.limits;
+    std::string advice = "raise --tp, use smaller weights, or stop other programs that use the GPU";
+    while (Halve(limits)) {
+      if (!SetBuffersAside(smaller).ok() || !SizePool(smaller, *device_).ok()) continue;
+      advice = absl::StrFormat("--max-prefill-tokens %d --max-num-seqs %d --max-model-len %d would fit",
+                               limits.max_prefill_rows(), limits.slots(), limits.max_model_len());
+      break;
+    }
+    return absl::ResourceExhaustedError(absl::StrCat(
+        "too little GPU memory: the weights leave no room for a step's buffers and one sequence; ", advice));
+  }
+
   absl::Status AgreeOnPool(const parallel::Rendezvous& rendezvous) {
     ABSL_ASSIGN_OR_RETURN(const auto pools, rendezvous.exchange(Pool().SerializeAsString()));
     int device_pages = Pool().device_pages();
@@ -120,7 +161,7 @@ class RankRunner final : public Runner {
   RunnerOptions options_;
   std::unique_ptr<kernels::Device> device_;
   Group group_;
-  Arena arena_{*device_};
+  std::optional<Arena> arena_;
   std::unique_ptr<WeightLoader> weights_;
   std::optional<Model> model_;
   std::optional<Executor> executor_;

@@ -31,6 +31,10 @@ using checkpoint::StoredTensors;
 // packed.
 constexpr int64_t kChunkValues = 1 << 19;
 
+// A step reads only its tokens' rows of an embedding table that is not also the output head. One that would
+// take more than this share of the device's memory stays in the host's, which leaves the room to the cache.
+constexpr double kLargestTableShare = 1.0 / 36;
+
 int64_t DeviceBytes(const wire::ModelShape& shape, const wire::Shard& shard, const StoredTensors& stored,
                     const kernels::Device& device) {
   return checkpoint::WeightBytes(shape, shard, stored,
@@ -113,13 +117,20 @@ absl::Status ReadVector(const Declaration& declaration, const StoredTensors& sto
 
 class FileLoader final : public WeightLoader {
  public:
-  FileLoader(StoredTensors stored, std::vector<Declaration> declarations, kernels::Device& device)
-      : stored_(std::move(stored)), declarations_(std::move(declarations)), device_(device) {}
+  FileLoader(StoredTensors stored, std::vector<Declaration> declarations, kernels::Device& device,
+             double largest_table)
+      : stored_(std::move(stored)),
+        declarations_(std::move(declarations)),
+        device_(device),
+        largest_table_(largest_table) {}
 
   kernels::Weight Matrix(Parameter parameter, int layer) override {
     const Declaration& declaration = Find(parameter, layer);
     const checkpoint::Piece whole = checkpoint::AsOnePiece(declaration, stored_);
-    const kernels::Weight weight{whole.shape, Allocate(device_.WeightBytes(whole.shape))};
+    const int64_t bytes = device_.WeightBytes(whole.shape);
+    const bool on_host = parameter == Parameter::kEmbedding && bytes > largest_table_;
+    const kernels::Weight weight{
+        whole.shape, Allocate(bytes, on_host ? kernels::Placement::kHost : kernels::Placement::kDevice)};
     AddChunks(declaration, whole.slices, weight, 0);
     return weight;
   }
@@ -179,9 +190,9 @@ class FileLoader final : public WeightLoader {
     return *found;
   }
 
-  std::byte* Allocate(int64_t bytes) {
+  std::byte* Allocate(int64_t bytes, kernels::Placement placement = kernels::Placement::kDevice) {
     if (!status_.ok()) return nullptr;
-    absl::StatusOr<kernels::Buffer> buffer = device_.Allocate(bytes);
+    absl::StatusOr<kernels::Buffer> buffer = device_.Allocate(bytes, placement);
     status_ = buffer.status();
     return buffer.ok() ? buffers_.emplace_back(*std::move(buffer)).get() : nullptr;
   }
@@ -255,7 +266,8 @@ class FileLoader final : public WeightLoader {
   StoredTensors stored_;
   std::vector<Declaration> declarations_;
   kernels::Device& device_;
-  absl::Status status_;  // of the allocations
+  double largest_table_;  // in bytes, on the device
+  absl::Status status_;   // of the allocations
   std::vector<kernels::Buffer> buffers_;
   std::vector<std::vector<Chunk>> jobs_;  // each is for one reader
   std::vector<std::pair<const Declaration*, std::byte*>> vectors_;
@@ -277,7 +289,9 @@ absl::StatusOr<std::unique_ptr<WeightLoader>> OpenWeights(const checkpoint::Loca
         WhatWouldFit(shape, shard, stored, device, memory_budget)));
   }
   std::vector<Declaration> declarations = checkpoint::DeclareParameters(shape, shard, stored);
-  return std::make_unique<FileLoader>(std::move(stored), std::move(declarations), device);
+  return std::make_unique<FileLoader>(
+      std::move(stored), std::move(declarations), device,
+      shape.tied_embeddings() ? INFINITY : kLargestTableShare * memory_budget);
 }
 
 }  // namespace mekong::worker
