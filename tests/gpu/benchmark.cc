@@ -1,7 +1,9 @@
 // Times one rank's whole steps on a GPU, with random weights and no collectives, and then each kind of op
 // that the step ran, over all its layers in one graph. Prints a JSON object a line, which check.py lays out.
 #include <algorithm>
+#include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/flags/flag.h"
@@ -63,6 +65,16 @@ wire::Limits MakeLimits(const wire::ModelShape& shape, int slots, int reply_toke
   return limits;
 }
 
+// Moves nothing, and counts what a rank would receive.
+struct CountingCommunicator final : parallel::Communicator {
+  void AllGather(void* /*buffer*/, int64_t bytes) override { ++collectives, bytes_from_each += bytes; }
+  void AllToAll(const void* /*from*/, void* to, int64_t bytes) override { AllGather(to, bytes); }
+  absl::Status Check() override { return absl::OkStatus(); }
+
+  int collectives = 0;
+  int64_t bytes_from_each = 0;
+};
+
 class Bench {
  public:
   Bench(const checkpoint::Config& config, int slots)
@@ -90,9 +102,9 @@ class Bench {
   void Prefill(int length) {
     QCHECK(Admit(1, length)) << "the prompt does not fit";
     const auto step = [&] { RunPrompt(1, length); };
-    const Trace trace = device_.Follow(0, step);
+    const auto [trace, traffic] = Follow(0, step);
     Report(absl::StrFormat(R"("phase": "prefill", "streams": 1, "context": 0, "tokens": %d)", length),
-           Seconds(step), trace);
+           Seconds(step), trace, traffic);
   }
 
   void Tower(int side) {
@@ -116,13 +128,13 @@ class Bench {
     for (int slot = 0; slot < streams; ++slot) step.add_decode(slot);
     step.set_drafts(limits_.max_drafts());
     step.set_draft_vocabulary(std::min(kDraftVocabulary, shape_.vocab_size()));
-    const Trace trace = device_.Follow(context, [&] { QCHECK_OK(executor_.Decode(step, io_)); });
+    const auto [trace, traffic] = Follow(context, [&] { QCHECK_OK(executor_.Decode(step, io_)); });
     const double seconds = Seconds([&] {
       for (int i = 0; i < repeats_; ++i) QCHECK_OK(executor_.Decode(step, io_));
     });
     Report(absl::StrFormat(R"("phase": "decode", "streams": %d, "context": %d, "tokens": %d)", streams,
                            context, streams),
-           seconds / repeats_, trace);
+           seconds / repeats_, trace, traffic);
   }
 
  private:
@@ -140,6 +152,18 @@ class Bench {
     chunk.set_end(length);
     for (int slot = 1; slot < streams; ++slot) chunk.add_forks(slot);
     executor_.RunChunks(kernels::Phase::kPrefill, step.prefill(), io_);
+  }
+
+  // The step's ops, and its collectives as members of a JSON object.
+  std::pair<Trace, std::string> Follow(int context, absl::FunctionRef<void()> step) {
+    auto counter = std::make_unique<CountingCommunicator>();
+    const CountingCommunicator& counted = *counter;
+    group_.communicator = std::move(counter);
+    Trace trace = device_.Follow(context, step);
+    const int others = group_.ranks - 1;
+    return {std::move(trace),
+            absl::StrFormat(R"("collectives": %d, "received": %d)", others > 0 ? counted.collectives : 0,
+                            others * counted.bytes_from_each)};
   }
 
   // The median of a few rounds, after one that records any graphs.
@@ -162,10 +186,10 @@ class Bench {
                  1e3 * time / count, 1e3 * floor / count);
   }
 
-  void Report(const std::string& scene, double seconds, const Trace& trace) {
+  void Report(const std::string& scene, double seconds, const Trace& trace, const std::string& traffic) {
     double floor = 0;
     for (const auto& [description, group] : trace) floor += group.floor_seconds;
-    Print(scene, R"("op": "Step")", 1, seconds, floor);
+    Print(scene, R"("op": "Step", )" + traffic, 1, seconds, floor);
     for (const auto& [description, group] : trace) {
       device_.ForgetRecords();
       const auto run_all = [&] {
@@ -184,7 +208,7 @@ class Bench {
   const wire::Limits limits_;
   const worker::RunnerOptions options_ = {.shape = shape_, .plan = plan_, .limits = limits_};
   TracingDevice device_;
-  const worker::Group group_;
+  worker::Group group_;
   worker::Arena arena_{device_};
   worker::StepIo io_{worker::Staging(device_)};
   worker::Model model_;
