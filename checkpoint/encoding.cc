@@ -77,6 +77,8 @@ class StoredBf16 final : public PlainEncoding<uint16_t, FromBf16> {
   }
 };
 
+}  // namespace
+
 void Decode(const CodedRows& coded, Matrix<float> out) {
   const kernels::WeightFormat format = coded.format;
   for (int row = 0; row < out.rows; ++row) {
@@ -93,8 +95,6 @@ void Decode(const CodedRows& coded, Matrix<float> out) {
     }
   }
 }
-
-}  // namespace
 
 bool Window::Holds(const StoredTensor& tensor, Span bytes) const {
   return file_ == tensor.file && tensor.offset + bytes.first >= held_.first &&

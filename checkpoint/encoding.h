@@ -74,6 +74,8 @@ struct CodedRows {
 CodedRows EmptyRows(kernels::WeightFormat format, int64_t rows, int64_t columns, Scratch& codes,
                     Scratch& words);
 
+void Decode(const CodedRows& coded, kernels::Matrix<float> out);
+
 // Kernels take only finite scales. The error is OUT_OF_RANGE, and its message is to follow a tensor's name.
 absl::Status CheckScales(const CodedRows& rows);
 

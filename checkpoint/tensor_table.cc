@@ -86,7 +86,7 @@ class Table {
     }
     qkv.push_back(Rows(prefix + "k_proj.weight", kv_rows, Part(shard_.kv_heads(), size)));
     qkv.push_back(Rows(prefix + "v_proj.weight", kv_rows, Part(shard_.kv_heads(), size)));
-    Add(kQkv, kLinear, std::move(qkv));
+    Add(kQkv, kLinear, std::move(qkv)).divisible = true;
 
     if (attention.qk_norm()) {
       Norm(kQueryNorm, prefix + "q_norm.weight", size);
@@ -112,7 +112,7 @@ class Table {
     } else {
       Slices in = qkv(prefix + "in_proj_qkv.weight", {channels, hidden_});
       in.push_back(Rows(prefix + "in_proj_z.weight", value_rows, values));
-      Add(kGdnIn, kLinear, std::move(in));
+      Add(kGdnIn, kLinear, std::move(in)).divisible = true;
     }
     if (Stored(prefix + "in_proj_ba.weight") || Stored(prefix + "in_proj_qkvz.weight")) {
       GroupedGates(Rows(prefix + "in_proj_ba.weight", 2 * heads));
@@ -141,7 +141,7 @@ class Table {
       AddEachHead(in, qkvz, shard_.value_heads(), kGdnHead,
                   [&](int head) { return (head / ratio * group + 2 + part + head % ratio) * kGdnHead; });
     }
-    Add(kGdnIn, kLinear, std::move(in));
+    Add(kGdnIn, kLinear, std::move(in)).divisible = true;
   }
 
   // Its b and a are grouped alike.
@@ -160,8 +160,8 @@ class Table {
   void FeedForward(const std::string& prefix) {
     const int64_t width = shape_.ffn_width();
     const Span own = Part(shard_.ffn_columns());
-    Add(kFfnUp, kSwiglu,
-        {Rows(prefix + "gate_proj.weight", width, own), Rows(prefix + "up_proj.weight", width, own)});
+    Slices up = {Rows(prefix + "gate_proj.weight", width, own), Rows(prefix + "up_proj.weight", width, own)};
+    Add(kFfnUp, kSwiglu, std::move(up)).divisible = !shape_.has_experts();
     Columns(kFfnDown, prefix + "down_proj.weight", width, own);
   }
 

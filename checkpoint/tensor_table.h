@@ -41,7 +41,8 @@ struct Declaration {
   int rows = 0;  // of each matrix
   int matrices = 1;
   Padding column_padding;
-  bool bias = false;  // it is the parameter's bias
+  bool divisible = false;  // the model can multiply by a weight for each format among the slices
+  bool bias = false;       // it is the parameter's bias
 
   int64_t PaddedColumns() const { return column_padding(columns.count); }
   int64_t VectorBytes() const { return sizeof(float) * rows * columns.count; }

@@ -31,9 +31,7 @@ Piece AsOnePiece(const Declaration& declaration, const StoredTensors& stored) {
 }
 
 std::vector<Piece> PiecesOf(const Declaration& declaration, const StoredTensors& stored) {
-  const bool divisible =
-      declaration.parameter == Parameter::kQkv || declaration.parameter == Parameter::kGdnIn;
-  if (!divisible || declaration.rows == 0) return {AsOnePiece(declaration, stored)};
+  if (!declaration.divisible || declaration.rows == 0) return {AsOnePiece(declaration, stored)};
   std::vector<Piece> pieces;
   for (const Slice& slice : declaration.slices) {
     const WeightFormat format = FormatOf(declaration, slice, stored);
@@ -45,6 +43,7 @@ std::vector<Piece> PiecesOf(const Declaration& declaration, const StoredTensors&
     piece.shape.rows += slice.rows.count;
     piece.slices = {piece.slices.data(), piece.slices.size() + 1};
   }
+  pieces[0].shape.swiglu = declaration.kind == kSwiglu && pieces.size() == 1;
   return pieces;
 }
 

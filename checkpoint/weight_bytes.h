@@ -21,7 +21,7 @@ struct Piece {
 // In a format that holds all its tensors, or else rounded to bf16.
 Piece AsOnePiece(const Declaration& declaration, const StoredTensors& stored);
 
-// One for each change of format where the model can multiply by several weights, and else AsOnePiece.
+// One for each change of format if the declaration is divisible. A SwiGLU's two are plain matrices.
 std::vector<Piece> PiecesOf(const Declaration& declaration, const StoredTensors& stored);
 
 // Without a device's padding.

@@ -18,6 +18,7 @@
 #include "kernels/rotation.h"
 #include "kernels/sampling.h"
 #include "kernels/sequences.h"
+#include "kernels/swiglu.h"
 #include "kernels/vision.h"
 
 namespace mekong::kernels {
@@ -36,6 +37,6 @@ using Op =
                  Fused<AddNorm, LinearToFloat>, Fused<Linear, AddBias>,
                  // Item ops.
                  AcceptTokens, BeginDecode, ChooseToken, CopyRows, DraftFromRepeats, EmbedPlaces, FindRepeats,
-                 MakePatches, MakeRotation, PreviousHidden, ReadRows, SaveHidden, StoreDrafts>;
+                 MakePatches, MakeRotation, PreviousHidden, ReadRows, SaveHidden, StoreDrafts, Swiglu>;
 
 }  // namespace mekong::kernels

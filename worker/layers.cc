@@ -81,6 +81,14 @@ void GatedDeltaNet::Forward(const Pass& pass, const float* norm) const {
 DenseNetwork::DenseNetwork(const LayerSource& source)
     : up_(source.loader, {kFfnUp}, source.layer), down_(source.loader, kFfnDown, source.layer) {}
 
+void DenseNetwork::Forward(const Pass& pass, const float* norm) const {
+  const Activations up = up_(pass, norm);
+  if (up.columns == down_.inputs()) return down_(pass, up);
+  const Activations gated = pass.Mixed(down_.inputs());
+  pass.device.Run(kernels::Swiglu{up, gated});
+  down_(pass, gated);
+}
+
 MixtureOfExperts::MixtureOfExperts(const LayerSource& source)
     : router_(source.loader.Matrix(kRouter, source.layer)),
       op_{.per_token = source.shape.experts().per_token(),

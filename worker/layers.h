@@ -52,7 +52,7 @@ class DenseNetwork {
   explicit DenseNetwork(const LayerSource& source);
 
   int widest() const { return up_.outputs(); }
-  void Forward(const Pass& pass, const float* norm) const { down_(pass, up_(pass, norm)); }
+  void Forward(const Pass& pass, const float* norm) const;
 
  private:
   ColumnParallelLinear up_;

@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/safetensors.h"
+#include "checkpoint/weight_bytes.h"
 #include "gmock/gmock.h"
 #include "parallel/planner.h"
 #include "tests/checkpoint/temporary_folder.h"
@@ -32,7 +33,7 @@ class PlainDevice final : public kernels::Device {
   }
   void Copy(void* to, const void* from, int64_t bytes) override { std::memcpy(to, from, bytes); }
   int64_t WeightBytes(const kernels::WeightShape& shape) const override {
-    return int64_t{2} * shape.count * shape.rows * shape.columns;
+    return DenseBytes(shape);
   }
   void Pack(const kernels::Weight& weight, const kernels::WeightRows& rows) override {
     const int64_t row_bytes = 2 * weight.shape.columns,
@@ -106,6 +107,8 @@ TEST_F(Loader, ReadsOnlyTheRanksOwnRows) {
 
 TEST_F(Loader, SaysWhatWouldFit) {
   EXPECT_THAT(OpenLast(1, 10 << 20).status().message(), HasSubstr("--tp 2 would fit"));
+  EXPECT_THAT(OpenLast(1, 10 << 20).status().message(), HasSubstr("--quantize int8 would fit"));
+  EXPECT_THAT(OpenLast(1, 7 << 20).status().message(), HasSubstr("--quantize int4 would fit"));
   EXPECT_TRUE(OpenLast(2, 10 << 20).ok());
   EXPECT_THAT(OpenLast(1, 1 << 20).status().message(), HasSubstr("no --tp would fit"));
 }

@@ -6,12 +6,17 @@
 
 The truth is transformers in fp32. The server may be twice as far from it as transformers is in bf16. Errors
 are compared by quantile, since rounding now and then picks another expert, in either.
+
+A CPU rounds what meets an integer weight to 8 bits. `Reference(folder, integers=PATTERN)` has the bf16 model do the
+same before the matrices whose names hold the pattern.
 """
 
 import functools
 import itertools
 import random
+import re
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 import transformers
@@ -24,6 +29,7 @@ QUICK_LENGTHS = (*(2, 65) * REPEATS, 400)
 REPLY_TOKENS = 24
 ALTERNATIVES = 4
 ALLOWED_RATIO = 2
+PROJECTIONS_AND_HEAD = "_proj|lm_head"
 NOISY_SAMPLING = {"temperature": 100, "top_k": 0, "top_p": 1, "repetition_penalty": 1, "ignore_eos": True}
 NOISY_SAMPLING |= {"logprobs": ALTERNATIVES, "prompt_logprobs": ALTERNATIVES}
 
@@ -74,16 +80,35 @@ def record(server, prompts, reply_tokens=REPLY_TOKENS):
     return traces
 
 
+def round_to_8_bits(values):
+    """With a scale for each 32."""
+    groups = values.float().unflatten(-1, (-1, 32))
+    scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+    return ((groups / scales).round() * scales).flatten(-2)
+
+
 class Model:
     """A checkpoint in transformers. It remembers the sequences that it has run."""
 
-    def __init__(self, folder, dtype, device="cpu", loader=transformers.AutoModelForCausalLM, **settings):
+    def __init__(
+        self, folder, dtype, device="cpu", loader=transformers.AutoModelForCausalLM, integers=None, **settings
+    ):
+        if integers:
+            settings["experts_implementation"] = "eager"  # the others pass linear() by
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         self.module, report = loader.from_pretrained(folder, dtype=dtype, output_loading_info=True, **settings)
         assert not report["missing_keys"]
         self.module.to(device).requires_grad_(False)
-        self._run = functools.cache(self._run)
+        self._run = functools.cache(mock.patch("torch.nn.functional.linear", self._linear)(self._run))
+        weights = self.module.named_parameters(remove_duplicate=False) if integers else ()
+        self._integers = {one.untyped_storage().data_ptr() for name, one in weights if re.search(integers, name)}
+
+    def _input(self, values, weight):
+        return round_to_8_bits(values) if weight.untyped_storage().data_ptr() in self._integers else values
+
+    def _linear(self, values, weight, bias=None, linear=torch.nn.functional.linear):
+        return linear(self._input(values, weight).to(values.dtype), weight, bias)
 
     def _run(self, tokens, media=None):
         """The last hidden states and their logits' log-sum-exp; all the logits could take gigabytes."""
@@ -99,14 +124,16 @@ class Model:
     def logprobs(self, trace):
         hidden, total = self._run(trace.tokens[:-1], trace.media)
         head = self.module.lm_head.weight[trace.ids.to(hidden.device)]
-        logits = torch.einsum("rd,rkd->rk", hidden.float(), head.float()).to(hidden.dtype)
+        logits = torch.einsum(
+            "rd,rkd->rk", self._input(hidden, self.module.lm_head.weight).to(hidden.dtype).float(), head.float()
+        ).to(hidden.dtype)
         return (logits.float() - total[:, None]).cpu()
 
 
 class Reference:
-    def __init__(self, folder, device="cpu", **settings):
+    def __init__(self, folder, device="cpu", integers=None, **settings):
         self.exact = Model(folder, torch.float32, device, **settings)
-        self.rounded = Model(folder, torch.bfloat16, device, **settings)
+        self.rounded = Model(folder, torch.bfloat16, device, integers=integers, **settings)
 
 
 def error_ratios(traces, reference, truth=None):
