@@ -1,7 +1,4 @@
 // mekong: serves a model, and talks to a server.
-#include <cstdio>
-#include <cstdlib>
-#include <iostream>
 #include <map>
 
 #include "CLI/CLI.hpp"
@@ -36,10 +33,5 @@ int main(int argc, char** argv) {
     CLI::App* subcommand = app.add_subcommand(name, summary);
     commands[subcommand] = define(*subcommand);
   }
-  const int code =
-      mekong::process::Main(app, argc, argv, [&] { return commands.at(app.get_subcommands().front())(); });
-  // gRPC's threads outlive its servers and channels, and would race with the libraries' exit handlers.
-  std::cout.flush();
-  std::fflush(stdout);
-  std::quick_exit(code);
+  mekong::process::Main(app, argc, argv, [&] { return commands.at(app.get_subcommands().front())(); });
 }

@@ -1,5 +1,6 @@
 #include "process/program.h"
 
+#include <cstdio>
 #include <cstdlib>
 #include <iostream>
 #include <string>
@@ -32,14 +33,25 @@ class PlainLog : public absl::LogSink {
   std::string program_;
 };
 
+// gRPC's threads outlive its servers and channels, and would race with the libraries' exit handlers.
+[[noreturn]] void Exit(int code) {
+  std::cout.flush();
+  std::fflush(stdout);
+  std::quick_exit(code);
+}
+
 }  // namespace
 
-int Main(CLI::App& app, int argc, char** argv, absl::FunctionRef<absl::Status()> run) {
+void Main(CLI::App& app, int argc, char** argv, absl::FunctionRef<absl::Status()> run) {
   app.set_version_flag("--version", MEKONG_VERSION);
   app.failure_message([](const CLI::App* program, const CLI::Error& error) {
     return absl::StrCat(program->get_name(), ": ", error.what(), " (see --help)\n");
   });
-  CLI11_PARSE(app, argc, argv);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    Exit(app.exit(error));
+  }
 
   absl::InitializeLog();
   absl::SetStderrThreshold(absl::LogSeverity::kFatal);
@@ -47,7 +59,7 @@ int Main(CLI::App& app, int argc, char** argv, absl::FunctionRef<absl::Status()>
 
   const absl::Status status = run();
   if (!status.ok()) std::cerr << absl::StrCat(app.get_name(), ": ", status.message(), "\n");
-  return status.ok() ? 0 : 1;
+  Exit(status.ok() ? 0 : 1);
 }
 
 void AddTlsFlags(CLI::App& app, const std::string& prefix, const std::string& use, TlsFiles& files) {

@@ -13,9 +13,9 @@ class App;
 
 namespace mekong::process {
 
-// Parses the flags, sends LOG to stderr and calls `run`. Returns the exit status, with an error printed as
+// Parses the flags, sends LOG to stderr and calls `run`. Then ends the process, with an error printed as
 // one line.
-int Main(CLI::App& app, int argc, char** argv, absl::FunctionRef<absl::Status()> run);
+[[noreturn]] void Main(CLI::App& app, int argc, char** argv, absl::FunctionRef<absl::Status()> run);
 
 // PREFIX-cert and PREFIX-key.
 void AddTlsFlags(CLI::App& app, const std::string& prefix, const std::string& use, TlsFiles& files);

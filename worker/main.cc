@@ -151,6 +151,6 @@ int main(int argc, char** argv) {
   CLI::App app("Runs a shard of a model for `mekong serve`", "mekong-worker");
   mekong::worker::Flags flags;
   mekong::worker::DeclareFlags(app, flags);
-  return mekong::process::Main(app, argc, argv,
-                               [&] { return mekong::worker::Run(flags, app.count("--processes") > 0); });
+  mekong::process::Main(app, argc, argv,
+                        [&] { return mekong::worker::Run(flags, app.count("--processes") > 0); });
 }
