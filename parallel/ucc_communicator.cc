@@ -2,6 +2,7 @@
 #include <sched.h>
 #include <ucc/api/ucc.h>
 
+#include <atomic>
 #include <cstdlib>
 #include <cstring>
 #include <mutex>
@@ -20,13 +21,25 @@ absl::Status ToStatus(ucc_status_t status, std::string_view action) {
   return absl::UnavailableError(absl::StrCat("UCC could not ", action, ": ", ucc_status_string(status)));
 }
 
-// Settings that the user's own variables override.
-void SetTransportDefaults(bool one_host) {
-  // Not CMA, which aborts a process that reads from a dead peer.
-  setenv("UCX_TLS", one_host ? "sysv,posix,self" : "^cma,cuda", /*overwrite=*/0);
-  setenv("UCC_CLS", "basic", 0);
+// UCC takes these only from the environment, which is safe to change only before any thread starts. The
+// user's own variables win. No group uses CMA, which aborts a process that reads from a dead peer.
+[[maybe_unused]] const bool kDefaultsAreSet = [] {
+  setenv("UCC_CLS", "basic", /*overwrite=*/0);
   setenv("UCC_CL_BASIC_TLS", "ucp", 0);
+  setenv("ONE_HOST_UCX_TLS", "sysv,posix,self", 0);
+  setenv("MANY_HOSTS_UCX_TLS", "^cma,cuda", 0);
+  return true;
+}();
+
+// Variables with this prefix override those without.
+const char* SettingsPrefix(bool one_host) {
+  if (std::getenv("UCX_TLS") != nullptr) return nullptr;
+  return one_host ? "ONE_HOST" : "MANY_HOSTS";
 }
+
+// Each keeps up to 10 MB and 5 file descriptors.
+constexpr int kMaxContextsLeft = 32;
+std::atomic<int> contexts_left = 0;
 
 ucc_coll_buffer_info_t HostBytes(const void* data, int64_t bytes) {
   return {const_cast<void*>(data), static_cast<ucc_count_t>(bytes), UCC_DT_UINT8, UCC_MEMORY_TYPE_HOST};
@@ -37,8 +50,13 @@ ucc_coll_buffer_info_t HostBytes(const void* data, int64_t bytes) {
 class UccCommunicator final : public Communicator {
  public:
   explicit UccCommunicator(Rendezvous rendezvous) : rendezvous_(std::move(rendezvous)) {}
+  ~UccCommunicator() override { contexts_left += context_ != nullptr; }
 
   absl::Status Connect() {
+    if (contexts_left >= kMaxContextsLeft) {
+      return absl::InternalError(absl::StrCat("it has left ", kMaxContextsLeft,
+                                              " groups, whose memory only a new process gets back"));
+    }
     ABSL_RETURN_IF_ERROR(StartLibrary());
     ABSL_RETURN_IF_ERROR(CreateContext());
     const ucc_team_params_t params{
@@ -69,13 +87,13 @@ class UccCommunicator final : public Communicator {
 
  private:
   absl::Status StartLibrary() {
-    // Ranks may be threads of one process. They then share the environment, and UCC's memory pools.
+    // Ranks may be threads of one process. They then share UCC's memory pools.
     static std::mutex starting;
     const std::lock_guard lock(starting);
-    SetTransportDefaults(rendezvous_.one_host);
     ucc_lib_config_h library_config;
     ABSL_RETURN_IF_ERROR(
-        ToStatus(ucc_lib_config_read(nullptr, nullptr, &library_config), "read its settings"));
+        ToStatus(ucc_lib_config_read(SettingsPrefix(rendezvous_.one_host), nullptr, &library_config),
+                 "read its settings"));
     const ucc_lib_params_t library_params{.mask = UCC_LIB_PARAM_FIELD_THREAD_MODE,
                                           .thread_mode = UCC_THREAD_MULTIPLE};
     const ucc_status_t started = ucc_init(&library_params, library_config, &library_);

@@ -1,3 +1,5 @@
+#include <sys/socket.h>
+
 #include <csignal>
 #include <numeric>
 
@@ -52,6 +54,34 @@ TEST_P(UccTest, SurvivorsOfADeadOrFrozenPeerFormAgain) {
       CheckCollectives(*Connect(rank, kRanks - 1), rank, kRanks - 1, 1000);
     });
   }
+}
+
+using UccLifeTest = UccTest;
+
+TEST_F(UccLifeTest, AProcessLeavesOnlySoManyGroups) {
+  RunRanks(2, [&](int rank) {
+    if (rank >= 2) return;
+    for (int group = 0; group < 32; ++group) CHECK_OK(ConnectUcc(Meeting(rank, 2)));
+    CHECK(absl::IsInternal(ConnectUcc(Meeting(rank, 2)).status()));
+  });
+}
+
+TEST_F(UccLifeTest, OnlyAGroupOfManyHostsOpensPorts) {
+  const auto listens = [] {
+    for (int file = 0; file < 256; ++file) {
+      int listening = 0;
+      socklen_t size = sizeof(listening);
+      if (getsockopt(file, SOL_SOCKET, SO_ACCEPTCONN, &listening, &size) == 0 && listening) return true;
+    }
+    return false;
+  };
+  RunRanks(kRanks, [&](int rank) {
+    CHECK_OK(ConnectUcc(Meeting(rank, kRanks, /*one_host=*/true)));
+    CHECK(!listens());
+    setenv("UCX_NET_DEVICES", "lo", 1);
+    CHECK_OK(ConnectUcc(Meeting(rank, kRanks, /*one_host=*/false)));
+    CHECK(listens());
+  });
 }
 
 INSTANTIATE_TEST_SUITE_P(Transports, UccTest, testing::Bool(),
