@@ -9,6 +9,7 @@
 #include <deque>
 #include <utility>
 
+#include "absl/log/check.h"
 #include "absl/log/log.h"
 #include "absl/synchronization/mutex.h"
 #include "process/ticker.h"
@@ -93,10 +94,19 @@ class GrpcLink final : public Link,
   }
 
  private:
+  // The last piece is replaced by the whole message.
+  void Assemble(CoordinatorMessage& message) {
+    pieces_ += message.piece().bytes();
+    if (!message.piece().last()) return;
+    CHECK(message.ParseFromString(pieces_));
+    std::string().swap(pieces_);
+  }
+
   void OnMessage(CoordinatorMessage message) override {
+    if (message.has_piece()) Assemble(message);
     absl::MutexLock lock(mutex_);
     silence_ = absl::ZeroDuration();
-    if (message.has_heartbeat()) return;
+    if (message.has_heartbeat() || message.has_piece()) return;
     if (message.has_greeting())
       longest_silence_ = absl::Seconds(message.greeting().failure_timeout_seconds());
     if (message.has_abort()) aborted_epoch_ = message.epoch();
@@ -142,6 +152,7 @@ class GrpcLink final : public Link,
   wire::Cluster::Stub stub_;
   grpc::ClientContext context_;
   std::atomic<int> aborted_epoch_ = 0;
+  std::string pieces_;  // OnMessage's own
 
   absl::Mutex mutex_;
   absl::CondVar changed_;

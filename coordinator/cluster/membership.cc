@@ -8,6 +8,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "proto/cluster_protocol.h"
 
 namespace mekong::coordinator {
@@ -22,9 +23,20 @@ constexpr int kStepTimeoutOverLongestStep = 10;
 constexpr absl::Duration kConnectTimeout = absl::Minutes(3);
 constexpr absl::Duration kPauseAfterFailedEpoch = absl::Milliseconds(500);
 constexpr int kEpochsToStart = 3;
+constexpr size_t kPieceBytes = 256 << 10;
 
 void SendTo(WorkerConnection* connection, CoordinatorMessage message) {
   connection->Send(std::make_shared<CoordinatorMessage>(std::move(message)));
+}
+
+std::vector<CoordinatorMessage> Pieces(const CoordinatorMessage& message) {
+  const std::string bytes = message.SerializeAsString();
+  std::vector<CoordinatorMessage> pieces;
+  for (const std::string_view part : absl::StrSplit(bytes, absl::ByLength(kPieceBytes))) {
+    pieces.emplace_back().mutable_piece()->set_bytes(part);
+  }
+  pieces.back().mutable_piece()->set_last(true);
+  return pieces;
 }
 
 // What a worker wrote stays on one line of the log.
@@ -439,6 +451,10 @@ void Membership::Abort(const std::string& cause, absl::Duration time_to_obey) {
 
 void Membership::Broadcast(CoordinatorMessage message) {
   message.set_epoch(epoch_);
+  if (!message.has_piece() && message.ByteSizeLong() > kPieceBytes) {
+    for (CoordinatorMessage& piece : Pieces(message)) Broadcast(std::move(piece));
+    return;
+  }
   const auto shared = std::make_shared<const CoordinatorMessage>(std::move(message));
   for (const Worker* worker : seats_) {
     if (worker != nullptr) worker->connection->Send(shared);

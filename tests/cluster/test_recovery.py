@@ -4,18 +4,25 @@ import contextlib
 import ctypes
 import os
 import random
-import select
 import signal
-import socket
-import socketserver
-import threading
 import time
 
 import grpc
 import psutil
 import pytest
 
-from tests.support.cluster import DEMO, Stream, bits, is_alive, local_workers, long_reply, metrics, wait_for, worker
+from tests.support.cluster import (
+    DEMO,
+    Stream,
+    bits,
+    is_alive,
+    local_workers,
+    long_reply,
+    metrics,
+    relay,
+    wait_for,
+    worker,
+)
 from tests.support.server import Server
 
 DECODE = long_reply(1, max_tokens=400)
@@ -144,35 +151,19 @@ def test_streams_end_as_unavailable_when_no_replacement_comes():
             assert len(server.generate(**long_reply(1, max_tokens=8)).token_ids) == 8
 
 
-class Tripwire(socketserver.ThreadingTCPServer):
-    """Relays a worker's connection, and calls `trip` in place of passing on an order that holds `marker`."""
-
-    daemon_threads = True
-
-    def __init__(self, coordinator, marker, trip):
-        super().__init__(("127.0.0.1", 0), None)
-        self.coordinator, self.marker, self.trip = coordinator.split(":"), marker, trip
-        threading.Thread(target=self.serve_forever, daemon=True).start()
-
-    def finish_request(self, worker_side, _):
-        with contextlib.suppress(OSError), socket.create_connection(self.coordinator) as server_side:
-            while True:
-                source = select.select([worker_side, server_side], [], [])[0][0]
-                data = source.recv(1 << 20)
-                if self.marker in data:
-                    return self.trip()
-                if not data:
-                    return
-                (server_side if source is worker_side else worker_side).sendall(data)
-
-
 @pytest.mark.full
 def test_a_request_that_keeps_killing_workers_fails_alone():
     poison = list(range(60, 100))  # one byte each on the wire
+
+    def kill_on_poison(data):
+        if bytes(poison) in data:
+            local_workers(host)[1].kill()
+            raise ConnectionAbortedError
+
     with (
         Server(*DEMO, "--tp", 2, "--local-workers", 1, "--worker-port", 0, wait=False) as server,
-        Tripwire(server.worker_address, bytes(poison), lambda: local_workers(host)[1].kill()) as relay,
-        worker(f"127.0.0.1:{relay.server_address[1]}", "--processes", 1, "--rank", 1) as host,
+        relay(server.worker_address, kill_on_poison) as address,
+        worker(address, "--processes", 1, "--rank", 1) as host,
     ):
         server.await_ready()
         expected = bits(server.generate(**DECODE))
@@ -182,7 +173,6 @@ def test_a_request_that_keeps_killing_workers_fails_alone():
             server.generate(tokens=poison, max_tokens=8)
         assert end.value.code() == grpc.StatusCode.INTERNAL
         assert bits(bystander.reply()) == expected
-        relay.shutdown()
 
 
 @pytest.mark.timeout(1800)

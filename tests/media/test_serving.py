@@ -23,7 +23,7 @@ from tests.media.samples import (
     video,
 )
 from tests.support.checkpoints import VISION, checkpoint, config
-from tests.support.cluster import Stream, bits, local_workers, metrics, wait_for
+from tests.support.cluster import Stream, bits, local_workers, metrics, relay, wait_for, worker
 from tests.support.server import MEKONG
 
 PHOTO = picture(480, 352)  # 165 tokens, so across two pages' ends
@@ -185,3 +185,15 @@ def test_a_bad_processor_config_stops_the_start(tmp_path):
     (tmp_path / "preprocessor_config.json").write_text('{"patch_size": 14}')
     with pytest.raises(RuntimeError, match="preprocessor_config.json: patch_size"):
         serve(folder=tmp_path)
+
+
+def test_pixels_on_a_slow_network_do_not_look_like_a_lost_link():
+    large = ask(image(saved(picture(1024, 1024))), "What is it?")  # 3 MB of pixels
+    with (
+        serve("--local-workers", 0, "--worker-port", 0, "--failure-timeout", 2, wait=False) as server,
+        relay(server.worker_address, lambda data: time.sleep(len(data) / 750e3)) as address,
+        worker(address),
+    ):
+        server.await_ready()
+        assert len(server.generate(**large, timeout=60).token_ids) == 12
+        assert metrics(server)["mekong_recoveries_total"] == 0

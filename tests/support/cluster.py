@@ -3,7 +3,10 @@
 import contextlib
 import os
 import re
+import select
 import signal
+import socket
+import socketserver
 import subprocess
 import tempfile
 import threading
@@ -60,6 +63,26 @@ class Program:
 
 def worker(address, *arguments, env=None):
     return Program(WORKER, "--coordinator", address, *arguments, env=env)
+
+
+@contextlib.contextmanager
+def relay(coordinator, inspect):
+    """Yields an address that leads to `coordinator`. `inspect` first sees the bytes, and may raise an OSError."""
+
+    def forward(worker_side, *_):
+        with contextlib.suppress(OSError), socket.create_connection(coordinator.split(":")) as server_side:
+            while True:
+                for source in select.select([worker_side, server_side], [], [])[0]:
+                    if not (data := source.recv(1 << 16)):
+                        return
+                    inspect(data)
+                    (server_side if source is worker_side else worker_side).sendall(data)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), forward) as server:
+        server.daemon_threads = True
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"127.0.0.1:{server.server_address[1]}"
+        server.shutdown()
 
 
 def is_alive(process):
