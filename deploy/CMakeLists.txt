@@ -30,6 +30,17 @@ install(FILES ${PROJECT_SOURCE_DIR}/proto/inference.proto DESTINATION share/meko
 install(PROGRAMS slurm.sh ssh.sh DESTINATION share/mekong/deploy)
 install(FILES ${PROJECT_SOURCE_DIR}/LICENSE DESTINATION share/doc/mekong)
 
+set(licenses share/doc/mekong/licenses)
+install(FILES ${XGRAMMAR_SOURCE_DIR}/LICENSE ${XGRAMMAR_SOURCE_DIR}/NOTICE DESTINATION ${licenses}/xgrammar)
+install(FILES ${XGRAMMAR_SOURCE_DIR}/3rdparty/dlpack/LICENSE DESTINATION ${licenses}/dlpack)
+install(FILES ${XGRAMMAR_SOURCE_DIR}/3rdparty/picojson/picojson.h DESTINATION ${licenses}/picojson)  # at its top
+set(environments ${PROJECT_SOURCE_DIR}/.env/build)
+if(MEKONG_CUDA)
+  list(APPEND environments ${PROJECT_SOURCE_DIR}/.env/cuda)
+endif()
+install(CODE "set(environments [[${environments}]])\nset(libraries ${library_folder})\nset(licenses ${licenses})")
+install(SCRIPT install_licenses.cmake)
+
 set(CPACK_GENERATOR TGZ)
 set(CPACK_PACKAGE_FILE_NAME mekong-${PROJECT_VERSION}-linux-${CMAKE_SYSTEM_PROCESSOR})
 include(CPack)

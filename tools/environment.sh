@@ -17,6 +17,15 @@ fetch_micromamba() {
   install -D "$download" "$environments/bin/micromamba"
 }
 
+# keep_licenses PREFIX: packages leave these in micromamba's cache, which may be emptied before we package them.
+keep_licenses() {
+  local package
+  mkdir -p "$1/licenses"
+  sed -n 's/.*"extracted_package_dir": "\(.*\)".*/\1/p' "$1"/conda-meta/*.json | while read -r package; do
+    [[ ! -d $package/info/licenses ]] || cp -rT "$package/info/licenses" "$1/licenses/${package##*/}"
+  done
+}
+
 # use_environment NAME FILE: installs FILE unless .env/NAME already holds it, and puts it on PATH.
 use_environment() {
   local prefix=$environments/$1 stamp action=create
@@ -27,8 +36,10 @@ use_environment() {
     command -v micromamba >/dev/null || fetch_micromamba
     echo "run: installing the $1 environment" >&2
     micromamba "$action" --yes --quiet --prefix "$prefix" --file "$2" >&2
+    keep_licenses "$prefix"
     touch "$stamp"
   fi
+  [[ -d $prefix/licenses ]] || keep_licenses "$prefix"  # an older Mekong installed it
   # The build environment stays first, so that its compiler and libraries win.
   export PATH=$environments/build/bin:$prefix/bin:$PATH
 }

@@ -34,6 +34,10 @@ def test_the_package_runs_anywhere_and_uses_nothing_of_the_checkout(tmp_path):
 def test_an_installed_tree_runs(tmp_path):
     subprocess.run(["cmake", "--install", BIN.parent, "--prefix", tmp_path], check=True, stdout=subprocess.DEVNULL)
     assert tells_a_story(tmp_path / "bin/mekong", tmp_path, env={})
+    licenses = tmp_path / "share/doc/mekong/licenses"
+    for package in "libgrpc", "libstdcxx", "openssl", "ucx", "cli11", "xgrammar":
+        assert list(licenses.glob(f"{package}*/*")), package
+    assert not list(licenses.glob("cmake*"))
 
 
 @pytest.mark.manual
