@@ -3,6 +3,7 @@ project(Mekong VERSION 0.1.0 LANGUAGES C CXX)
 
 option(MEKONG_CUDA "Build the CUDA backend" OFF)
 option(MEKONG_TESTS "Offer the `tests` target" ON)
+set(MEKONG_SANITIZER "" CACHE STRING "address or thread, for `./run sanitize`")
 
 include(cmake/Conventions.cmake)
 include(cmake/Dependencies.cmake)
@@ -11,6 +12,9 @@ if(MEKONG_CUDA)
 endif()
 
 add_subdirectory(cmake/xgrammar)
+if(MEKONG_SANITIZER)
+  include(cmake/Sanitizers.cmake)
+endif()
 add_subdirectory(process)
 add_subdirectory(proto)
 add_subdirectory(kernels)

@@ -17,4 +17,6 @@ target_link_libraries(mekong PRIVATE
   mekong_program
   mekong_server
 )
-add_dependencies(mekong mekong-worker)  # it starts the one beside it, which must be of the same build
+if(NOT MEKONG_SANITIZER STREQUAL thread)
+  add_dependencies(mekong mekong-worker)  # it starts the one beside it, which must be of the same build
+endif()

@@ -1,6 +1,4 @@
 # The CUDA backend's own sources, built by the host compiler against stand-ins for CUDA and NCCL.
-option(MEKONG_FIBERS_ASAN "Run the kernels on host fibers under AddressSanitizer" OFF)
-
 mekong_library(kernels_fibers
   SOURCES ${MEKONG_CUDA_SOURCES} block.cc memory.cc nccl.cc ptx_twins.cc runtime.cc
   DEPS Boost::context absl::symbolize)
@@ -19,14 +17,9 @@ set_property(SOURCE ${kernels} PROPERTY LANGUAGE CXX)
 set_property(SOURCE ${kernels} PROPERTY COMPILE_OPTIONS
   ${fast_options} -O1 -Wno-unknown-pragmas -fsanitize=alignment -fsanitize-trap=alignment)
 
-if(MEKONG_FIBERS_ASAN)
+if(MEKONG_SANITIZER STREQUAL address)
   # The sanitizer's own stack frames would not survive the switches between fibers.
-  target_compile_options(mekong_kernels_fibers PRIVATE -fsanitize=address --param=asan-use-after-return=0 -g1)
-  # Under the sanitizer, Abseil's tables would have another layout than in its library.
-  set(with_tables ${MEKONG_CUDA_SOURCES})
-  list(FILTER with_tables INCLUDE REGEX "\\.cc$")
-  set_source_files_properties(${with_tables} PROPERTIES COMPILE_OPTIONS -fno-sanitize=address)
-  target_link_options(mekong_kernels_fibers INTERFACE -fsanitize=address)
+  target_compile_options(mekong_kernels_fibers PRIVATE --param=asan-use-after-return=0)
 endif()
 
 mekong_test(fibers SOURCES fibers_test.cc DEPS mekong_kernels_fibers)

@@ -3,9 +3,9 @@
 import json
 import subprocess
 from dataclasses import dataclass, field
-from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+from tests.support.server import BIN, ROOT
+
 DEMO = ROOT / "demo" / "model"
 ENDINGS = ["reply", "continue", "none"]
 
@@ -39,7 +39,7 @@ class Reply:
 
 class TextTool:
     def __init__(self):
-        program = ROOT / "build" / "tests" / "bin" / "text_tool"
+        program = BIN.parent / "tests" / "bin" / "text_tool"
         self.process = subprocess.Popen(program, stdin=subprocess.PIPE, stdout=subprocess.PIPE, encoding="utf-8")
 
     def __enter__(self):
