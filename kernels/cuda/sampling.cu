@@ -102,7 +102,9 @@ __device__ Key MakeKey(float value, int column) {
 }
 __device__ int ColumnOf(Key key) { return ~static_cast<uint32_t>(key); }
 
-struct SliceSummary {
+// Its keys are read again in each round of the merge, through L1, so it shares no cache line with another
+// row's.
+struct alignas(128) SliceSummary {
   Key candidates[kMaxCandidates];
   Key alternatives[kMaxAlternatives];
   float max_logit;
@@ -202,8 +204,7 @@ __device__ void MergeSlices(const MakeShortlist& op, const Draw& draw, int candi
   broken = __syncthreads_or(broken);
   int found = Largest(
       slices * candidates, candidates,
-      [&](int i) { return __ldcg(&summaries[i / candidates].candidates[i % candidates]); }, shared,
-      shared.merged);
+      [&](int i) { return summaries[i / candidates].candidates[i % candidates]; }, shared, shared.merged);
   if (threadIdx.x < found) {
     const int column = ColumnOf(shared.merged[threadIdx.x]);
     list.candidates[threadIdx.x] = {first_token + column, op.scores[row][column], logits[column]};
@@ -213,8 +214,8 @@ __device__ void MergeSlices(const MakeShortlist& op, const Draw& draw, int candi
 
   const int wanted = draw.alternatives;
   found = Largest(
-      slices * wanted, wanted, [&](int i) { return __ldcg(&summaries[i / wanted].alternatives[i % wanted]); },
-      shared, shared.merged);
+      slices * wanted, wanted, [&](int i) { return summaries[i / wanted].alternatives[i % wanted]; }, shared,
+      shared.merged);
   if (threadIdx.x < found) {
     const int column = ColumnOf(shared.merged[threadIdx.x]);
     list.alternatives[threadIdx.x] = {first_token + column, logits[column]};

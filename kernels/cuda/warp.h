@@ -38,7 +38,7 @@ __device__ inline float BlockSum(float value, float* shared) {
 }
 
 // Called by the whole of `blocks` blocks that share one of Stream::Counters. True in the last to come, which
-// then sees what the others wrote before, if it reads with __ldcg. `flag` is in shared memory.
+// then sees what the others wrote before. `flag` is in shared memory.
 __device__ inline bool ArrivesLast(int* counter, int blocks, int& flag) {
   __syncthreads();
   if (threadIdx.x == 0) {

@@ -70,7 +70,8 @@ TEST(LaunchesTest, OneStreamTakesFiveToSevenKernelsALayer) {
   EXPECT_THAT(CountKernels(/*experts=*/true, kFp8Format, 1), ElementsAre(7, 7));
 }
 
-TEST(LaunchesTest, AFewStreamsTakeAtMostOneMoreWithExperts) {
+TEST(LaunchesTest, AFewStreamsTakeSevenOrEight) {
+  EXPECT_THAT(CountKernels(/*experts=*/false, kFp8Format, 8), ElementsAre(7, 8));
   EXPECT_THAT(CountKernels(/*experts=*/true, kBf16Format, 8), ElementsAre(7, 8));
   EXPECT_THAT(CountKernels(/*experts=*/true, kFp8Format, 8), ElementsAre(7, 8));
 }
