@@ -3,10 +3,12 @@ mekong_library(kernels_cpu
     add_norm.cc
     attention.cc
     context.cc
+    cutoff.cc
     device.cc
     embed.cc
     experts.cc
-    gated_delta.cc
+    gdn_decode.cc
+    gdn_prefill.cc
     host.cc
     integer_panel.cc
     integer_product.cc

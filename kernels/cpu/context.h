@@ -49,6 +49,9 @@ class Context {
 
   // As ThreadPool::Run. What a task takes from its scratch lasts until the task returns.
   void ParallelFor(int64_t count, absl::FunctionRef<void(int64_t task, Scratch& scratch)> body);
+  // What the thread that runs `task` of `count` runs next unless it is stolen, or `task` at the end of its
+  // run.
+  int64_t LikelyNext(int64_t task, int64_t count) const { return pool_.LikelyNext(task, count); }
   // For light work, so that a task takes several rows.
   void ForEachRow(int rows, absl::FunctionRef<void(int row)> body);
 

@@ -27,6 +27,10 @@ void RunOp(const T& op, Context& context) {
   Run(op, context);
 }
 
+void RunOp(const GatedDelta& op, Context& context) {
+  (op.batch.phase == Phase::kPrefill ? RunPrefill : RunDecode)(op, context);
+}
+
 template <ItemOp T>
 void RunOp(const T& op, Context& context) {
   constexpr int64_t kItemsPerTask = 1024;

@@ -14,10 +14,12 @@ void Run(const Attention& op, Context& context);
 void Run(const Embed& op, Context& context);
 void Run(const Experts& op, Context& context);
 void Run(const FindCutoff& op, Context& context);
-void Run(const GatedDelta& op, Context& context);
 void Run(const LinearOf<Bf16>& op, Context& context);
 void Run(const LinearOf<float>& op, Context& context);
 void Run(const MakeShortlist& op, Context& context);
 void Run(const ScoreTokens& op, Context& context);
+
+void RunDecode(const GatedDelta& op, Context& context);
+void RunPrefill(const GatedDelta& op, Context& context);
 
 }  // namespace mekong::kernels::cpu

@@ -2,6 +2,7 @@
 
 #include <sched.h>
 
+#include <algorithm>
 #include <chrono>
 
 #include "hwy/cache_control.h"
@@ -93,6 +94,11 @@ void ThreadPool::Run(int64_t count, Body body) {
   const auto finished = [&] { return unfinished_.load(std::memory_order_acquire) == 0; };
   if (Await(finished)) return;
   while (!finished()) std::this_thread::yield();
+}
+
+int64_t ThreadPool::LikelyNext(int64_t task, int64_t count) const {
+  const int64_t thread = ((task + 1) * threads() - 1) / count;
+  return std::min(task + 1, count * (thread + 1) / threads() - 1);
 }
 
 // A thread that is late for one loop may claim tasks of the next. That is safe: a claimed task keeps its loop

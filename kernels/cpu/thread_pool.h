@@ -24,6 +24,8 @@ class ThreadPool {
   // Calls `body` for each task below `count`, and returns when all are done. Each thread starts with a run of
   // consecutive tasks, then takes from the ends of the others'. One caller at a time, and never from `body`.
   void Run(int64_t count, Body body);
+  // The task after `task` in the run that its thread starts with, or `task` at the run's end.
+  int64_t LikelyNext(int64_t task, int64_t count) const;
 
  private:
   // The tasks that a thread has left: the first in the low half, the end in the high half.

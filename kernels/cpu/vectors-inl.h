@@ -35,6 +35,12 @@ HWY_INLINE void Put(Floats values, Bf16* to) {
   hn::StoreU(hn::DemoteTo(kHalfBf16, values), kHalfBf16, reinterpret_cast<hwy::bfloat16_t*>(to));
 }
 
+inline constexpr int kCacheLine = 64;
+
+HWY_INLINE void PrefetchBytes(const void* data, int bytes) {
+  for (int i = 0; i < bytes; i += kCacheLine) __builtin_prefetch(static_cast<const std::byte*>(data) + i);
+}
+
 // Products take words of 32 bits: two bf16 factors where the processor multiplies those, else one float.
 using Factor = std::conditional_t<HWY_NATIVE_DOT_BF16, Bf16, float>;
 inline constexpr int kPerWord = HWY_NATIVE_DOT_BF16 ? 2 : 1;
@@ -70,7 +76,7 @@ HWY_INLINE void Scale(const From* from, int count, float factor, To* to) {
 
 HWY_INLINE float Dot(const float* a, const float* b, int count) {
   Floats sum = Splat(0);
-  for (int i = 0; i < count; i += kLanes) sum = hn::MulAdd(Get(a + i), Get(b + i), sum);
+  HWY_UNROLL(8) for (int i = 0; i < count; i += kLanes) sum = hn::MulAdd(Get(a + i), Get(b + i), sum);
   return hn::ReduceSum(kF32, sum);
 }
 

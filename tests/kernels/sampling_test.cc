@@ -134,7 +134,42 @@ TEST_F(SamplingTest, DrawsTheLuckiestOfTheTokensThatTheFiltersLeave) {
   }
 }
 
-// The test above ties the ops to this rule, so it is the rule that is counted here.
+// A backend may cut a row into pieces. Banning the best token each time walks the draw through all of them.
+TEST_F(SamplingTest, WideRowIsScoredAndRankedAsOne) {
+  constexpr int kColumns = 20011;
+  const std::vector<int> planted = {20010, 8192, 16383, 5, 8191, 16384};
+  Case c{.logits = Normal(kColumns)};
+  for (int i = 0; i < planted.size(); ++i) c.logits[planted[i]] = 200 - 25 * i;
+  c.params.presence_penalty = 500;
+  std::ranges::fill(c.mask, ~0u);
+  double sum = 0;
+  for (float logit : c.logits) sum += std::exp(logit - 200.0);
+  for (int i = 0; i < planted.size(); ++i) {
+    const int token = planted[i];
+    c.params.top_k = i < 3 ? 0 : 20;
+    c.params.top_p = i == 1 ? 0.9f : 1;
+    c.draws = {{0, i, 0, -1, /*alternatives=*/6, /*mask_row=*/0}};
+    const Choice choice = Sample(c)[0];
+    EXPECT_EQ(choice.token, token);
+    EXPECT_NEAR(choice.logprob, c.logits[token] - 200 - std::log(sum), 1e-5);
+    EXPECT_EQ(std::vector(choice.top_tokens, choice.top_tokens + choice.top_count), planted);
+    if (i % 3 == 0) c.counts[token] = 1;
+    if (i % 3 == 1) c.mask[token / 32] &= ~(1u << token % 32);
+    if (i % 3 == 2) c.biases.push_back({token, -500, 0});
+  }
+
+  c = {.logits = Normal(kColumns, 0.1)};
+  c.AddDraws(4);
+  const std::vector<Choice> choices = Sample(c);
+  for (int row = 0; row < c.draws.size(); ++row) {
+    std::vector<float> noisy = c.logits;
+    for (int token = 0; token < kColumns; ++token)
+      noisy[token] += Gumbel(Uniform(NoiseKey(c.params, row), token));
+    EXPECT_EQ(choices[row].token, ByFallingValue(noisy)[0]);
+  }
+}
+
+// The tests above tie the ops to this rule, so it is the rule that is counted here.
 TEST(NoiseTest, FrequenciesMatchTheDistribution) {
   constexpr int kDraws = 200000;
   const std::vector<float> logits = {2, 1.5f, 1, 0, 0, -1, -2, -3, -4, -5, 0.5f};
