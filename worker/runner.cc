@@ -176,6 +176,11 @@ class RankRunner final : public Runner {
 
 absl::StatusOr<std::unique_ptr<Runner>> Runner::Load(const RunnerOptions& options) {
   ABSL_ASSIGN_OR_RETURN(std::unique_ptr<kernels::Device> device, OpenDevice(options));
+  return Load(options, std::move(device));
+}
+
+absl::StatusOr<std::unique_ptr<Runner>> Runner::Load(const RunnerOptions& options,
+                                                     std::unique_ptr<kernels::Device> device) {
   auto runner = std::make_unique<RankRunner>(options, std::move(device));
   ABSL_RETURN_IF_ERROR(runner->Load());
   return runner;

@@ -12,6 +12,10 @@
 #include "proto/model.pb.h"
 #include "proto/step.pb.h"
 
+namespace mekong::kernels {
+class Device;
+}
+
 namespace mekong::worker {
 
 enum class DeviceType { kCpu, kCuda };
@@ -43,6 +47,9 @@ class Runner {
  public:
   // Loads the weights and sets the pool aside. No peer is needed yet.
   static absl::StatusOr<std::unique_ptr<Runner>> Load(const RunnerOptions& options);
+  // On a device that is open already.
+  static absl::StatusOr<std::unique_ptr<Runner>> Load(const RunnerOptions& options,
+                                                      std::unique_ptr<kernels::Device> device);
   virtual ~Runner() = default;
 
   virtual std::string DeviceName() const = 0;

@@ -150,7 +150,7 @@ class alignas(64) Chunker {
     StripRow sums[kTileRows];
     HWY_UNROLL(4)
     for (int key = 0; key < kTileRows; ++key)
-        GetScaled(since_start_[kChunk - 1], strips_[strip][first + key], sums[key]);
+      GetScaled(since_start_[kChunk - 1], strips_[strip][first + key], sums[key]);
     for (int word = 0; word < kChunkWords; ++word) {
       HWY_UNROLL(4) for (int key = 0; key < kTileRows; ++key) {
         const Floats factor = Splat(keys_across_tokens_[word][first + key]);

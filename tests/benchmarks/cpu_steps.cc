@@ -1,4 +1,4 @@
-// Times whole steps of a bf16 checkpoint on the CPU, from the step's message to its result.
+// Times whole steps of a checkpoint on the CPU, from the step's message to its result.
 #include <fstream>
 #include <string>
 
@@ -7,13 +7,16 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "checkpoint/checkpoint.h"
+#include "kernels/cpu/device.h"
 #include "tests/benchmarks/admissions.h"
+#include "tests/benchmarks/expert_counter.h"
 #include "tests/benchmarks/floors.h"
 #include "tests/benchmarks/images.h"
 #include "tests/benchmarks/limits.h"
 #include "tests/worker/ranks.h"
 
-ABSL_FLAG(std::string, model, "", "A checkpoint's folder");
+ABSL_FLAG(std::string, model, "", "A checkpoint's folder, or a GGUF file");
+ABSL_FLAG(std::string, quantize, "", "As for mekong serve");
 ABSL_FLAG(int, tp, 1, "Ranks, which share the threads");
 
 namespace mekong::benchmarks {
@@ -22,10 +25,12 @@ namespace {
 using kernels::kPageTokens;
 using worker::Ranks;
 
-constexpr int kSlots = 32, kMaxLength = 8192, kPrefillRows = 512, kDrafts = 3, kDraftVocabulary = 32768;
+constexpr int kSlots = 64, kLongPrompt = 32768, kMaxLength = kLongPrompt + 1024, kPrefillRows = 512,
+              kDrafts = 3, kDraftVocabulary = 32768;
 
 worker::RunnerOptions Options(const wire::ModelShape& shape, int ranks) {
-  worker::RunnerOptions options{.threads = std::max(absl::GetFlag(FLAGS_threads) / ranks, 1)};
+  worker::RunnerOptions options{.quantize = absl::GetFlag(FLAGS_quantize),
+                                .threads = std::max(absl::GetFlag(FLAGS_threads) / ranks, 1)};
   options.limits.set_slots(kSlots);
   options.limits.set_max_model_len(kMaxLength);
   options.limits.set_max_prefill_rows(kPrefillRows);
@@ -37,13 +42,24 @@ worker::RunnerOptions Options(const wire::ModelShape& shape, int ranks) {
 
 class Bench {
  public:
-  Bench(const checkpoint::Checkpoint& model, Ranks& ranks)
-      : shape_(model.shape), floors_(model), ranks_(ranks) {}
+  Bench(const checkpoint::Checkpoint& model, Ranks& ranks, ExpertCounter& experts)
+      : shape_(model.shape),
+        floors_(model, absl::GetFlag(FLAGS_quantize)),
+        ranks_(ranks),
+        experts_(experts) {}
 
-  void Prefill(int length) {
-    const std::string name = absl::StrFormat("Prefill, %d tokens", length);
+  // The last `length` tokens of a prompt, from `position` on.
+  void Prefill(int length, int position = 0) {
+    std::string name = absl::StrFormat("Prefill, %d tokens", length);
+    if (position > 0) name = absl::StrFormat("Prefill at %d, %d tokens", position, length);
     if (!Wanted(name)) return;
-    Report(name, floors_.Pass(1, length, 0, 1), [&] { RunPrompt(1, length); }, [&] { Admit(1, length); });
+    const auto prepare = [&] {
+      Admit(1, position + length);
+      FillCache(position);
+    };
+    const auto run = [&] { RunPrompt(1, position, position + length); };
+    const double experts = ExpertsRead(std::min(length, kPrefillRows), run, prepare);
+    Report(name, floors_.Pass(1, length, position, 1, experts), run, prepare);
   }
 
   // The tower, and then the prefill of the image's tokens.
@@ -58,7 +74,7 @@ class Bench {
         (*tower.add_encodings() = EncodeNoise(shape_, absl::GetFlag(FLAGS_tp), side)).medium();
     const auto run = [&] {
       ranks_.Run(tower);
-      RunPrompt(1, length);
+      RunPrompt(1, 0, length);
     };
     Report(name, work, run, [&] { Admit(1, length, &image); });
   }
@@ -72,20 +88,36 @@ class Bench {
     for (int slot = 0; slot < sequences; ++slot) step.add_decode(slot);
     step.set_drafts(drafts);
     step.set_draft_vocabulary(std::min(kDraftVocabulary, shape_.vocab_size()));
-    int room = 0;
-    const auto make_room = [&] {
-      room -= 1 + drafts;
-      if (room >= 0) return;
-      Admit(sequences, length);
-      RunPrompt(sequences, length);
-      room = kReplyTokens - 1 - drafts;
+    const auto run = [&] {
+      for (int i = 0; i < kStepsPerRun; ++i) ranks_.Run(step);
     };
-    Report(
-        name, floors_.Pass(sequences, 1 + drafts, length, 1 + drafts), [&] { ranks_.Run(step); }, make_room);
+    int runs_left = 0;
+    const auto prepare = [&] {
+      if (runs_left-- > 0) return;
+      const int last_page = (length - 1) / kPageTokens * kPageTokens;
+      Admit(sequences, length);
+      FillCache(last_page);
+      RunPrompt(sequences, last_page, length);
+      run();  // after which the streams' tokens differ
+      runs_left = kReplyTokens / (kStepsPerRun * (1 + drafts)) - 2;
+    };
+    const int rows_each = 1 + drafts;
+    Work work = floors_.Pass(sequences, rows_each, length, rows_each,
+                             ExpertsRead(sequences * rows_each, run, prepare));
+    work.times = kStepsPerRun;
+    Report(name, work, run, prepare);
   }
 
  private:
   static constexpr int kReplyTokens = 4 * kPageTokens;
+  // Steps differ in the experts that they read and in whether they write the GDN state.
+  static constexpr int kStepsPerRun = 4;
+
+  double ExpertsRead(int rows, absl::FunctionRef<void()> run, absl::FunctionRef<void()> prepare) {
+    if (!shape_.has_experts()) return 0;
+    prepare();
+    return experts_.ShareRead(rows, run);
+  }
 
   void Admit(int sequences, int length, const wire::Medium* image = nullptr) {
     wire::Step step =
@@ -95,15 +127,28 @@ class Bench {
     grants_ = step.grants();
   }
 
-  // Runs the first slot's prompt, and gives the others their own copies of the result.
-  void RunPrompt(int sequences, int length) {
-    for (int begin = 0; begin < length; begin += kPrefillRows) {
+  // Stands in for the first slot's prompt up to `end`, with copies of its first page.
+  void FillCache(int end) {
+    if (end == 0) return;
+    RunPrompt(1, 0, kPageTokens);
+    wire::Step step;
+    wire::PageCopy& copy = *step.add_copies();
+    for (int page = 1; page < end / kPageTokens; ++page) {
+      copy.add_from_pages(grants_[0].pages(0));
+      copy.add_to_pages(grants_[0].pages(page));
+    }
+    ranks_.Run(step);
+  }
+
+  // Runs part of the first slot's prompt. The others, if any, get their own copies of the result.
+  void RunPrompt(int sequences, int first, int end) {
+    for (int begin = first; begin < end; begin += kPrefillRows) {
       wire::Step step;
       wire::Chunk& chunk = *step.add_prefill();
       (*chunk.mutable_embeddings())[0] = 0;  // of the image, if there is one
       chunk.set_begin(begin);
-      chunk.set_end(std::min(begin + kPrefillRows, length));
-      for (int slot = 1; slot < sequences && chunk.end() == length; ++slot) chunk.add_forks(slot);
+      chunk.set_end(std::min(begin + kPrefillRows, end));
+      for (int slot = 1; slot < sequences && chunk.end() == end; ++slot) chunk.add_forks(slot);
       ranks_.Run(step);
     }
     wire::Step step;
@@ -118,6 +163,7 @@ class Bench {
   const wire::ModelShape& shape_;
   Floors floors_;
   Ranks& ranks_;
+  ExpertCounter& experts_;
   google::protobuf::RepeatedPtrField<wire::PageGrant> grants_;
 };
 
@@ -133,21 +179,27 @@ void Main() {
   const absl::Time start = absl::Now();
   const absl::StatusOr<checkpoint::Checkpoint> checkpoint = checkpoint::Open(absl::GetFlag(FLAGS_model));
   QCHECK_OK(checkpoint);
-  Ranks ranks(*checkpoint, absl::GetFlag(FLAGS_tp), Options(checkpoint->shape, absl::GetFlag(FLAGS_tp)));
+  const worker::RunnerOptions options = Options(checkpoint->shape, absl::GetFlag(FLAGS_tp));
+  auto device = std::make_unique<ExpertCounter>(kernels::cpu::MakeDevice(options.threads));
+  ExpertCounter& experts = *device;
+  Ranks ranks(*checkpoint, absl::GetFlag(FLAGS_tp), options, std::move(device));
   absl::PrintF("TP %d, loaded in %.2f s\n", absl::GetFlag(FLAGS_tp),
                absl::ToDoubleSeconds(absl::Now() - start));
 
-  Bench bench(*checkpoint, ranks);
+  Bench bench(*checkpoint, ranks, experts);
   bench.Prefill(16);
   bench.Prefill(512);
   bench.Prefill(4096);
+  bench.Prefill(512, kLongPrompt - 512);
   bench.Image(1024);
   bench.Decode(1, 0, 128);
   bench.Decode(1, kDrafts, 128);
   bench.Decode(1, 0, 4096);
+  bench.Decode(1, 0, kLongPrompt);
   bench.Decode(4, 0, 128);
   bench.Decode(16, 0, 128);
   bench.Decode(32, 0, 128);
+  bench.Decode(kSlots, 0, 128);
   absl::PrintF("Peak memory %.2f GiB, with the cache that was used\n",
                PeakResidentGib() - kProbeBytes / 0x1p30);
 }

@@ -67,13 +67,15 @@ Floors::Floors(const checkpoint::Checkpoint& checkpoint, std::string_view quanti
                  kernels::kStateBlockBytes;
 }
 
-Work Floors::Pass(int sequences, int rows_each, int position, int draws_each) const {
+Work Floors::Pass(int sequences, int rows_each, int position, int draws_each,
+                  std::optional<double> experts_read) const {
   const double rows = sequences * rows_each;
   Work work{.bytes = sequences * (state_bytes_ + kv_bytes_ * position),
             .flops = rows * flops_per_key_ * (position + (rows_each + 1) / 2.0),
             .tokens = sequences * rows_each};
   Add(common_, 1, rows, work);
-  Add(all_experts_, 1 - std::pow(1 - chosen_experts_, rows), rows * chosen_experts_, work);
+  Add(all_experts_, experts_read.value_or(1 - std::pow(1 - chosen_experts_, rows)), rows * chosen_experts_,
+      work);
   Add(head_, 1, sequences * draws_each, work);
   return work;
 }

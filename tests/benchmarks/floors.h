@@ -1,6 +1,7 @@
 // What a pass over a model cannot avoid, counted from its shape and its stored tensors.
 #pragma once
 
+#include <optional>
 #include <string_view>
 
 #include "checkpoint/checkpoint.h"
@@ -14,8 +15,10 @@ class Floors {
   explicit Floors(const checkpoint::Checkpoint& checkpoint, std::string_view quantize = "");
 
   // Each sequence runs `rows_each` tokens from `position` on, and takes `draws_each` rows of logits. The GDN
-  // recurrence's arithmetic is left out, and rows are taken to choose their experts independently.
-  Work Pass(int sequences, int rows_each, int position, int draws_each) const;
+  // recurrence's arithmetic is left out. Unless `experts_read` gives their share, rows are taken to choose
+  // their experts independently.
+  Work Pass(int sequences, int rows_each, int position, int draws_each,
+            std::optional<double> experts_read = {}) const;
 
   // Of the language model, without its MTP head.
   double weight_bytes() const { return weight_bytes_; }

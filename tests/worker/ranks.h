@@ -10,6 +10,7 @@
 #include "absl/log/check.h"
 #include "checkpoint/checkpoint.h"
 #include "kernels/cpu/thread_pool.h"
+#include "kernels/device.h"
 #include "parallel/planner.h"
 #include "worker/runner.h"
 
@@ -18,8 +19,9 @@ namespace mekong::worker {
 // All ranks, each on a thread of this process, joined by the same collectives as workers are.
 class Ranks {
  public:
-  // `options` has the limits, and what else is not the default.
-  Ranks(const checkpoint::Checkpoint& checkpoint, int count, const RunnerOptions& options)
+  // `options` has the limits, and what else is not the default. Rank 0 runs on `first_device`, if given.
+  Ranks(const checkpoint::Checkpoint& checkpoint, int count, const RunnerOptions& options,
+        std::unique_ptr<kernels::Device> first_device = nullptr)
       : plan_(parallel::Plan(checkpoint.shape, count).value()),
         runners_(count),
         parts_(count),
@@ -32,7 +34,9 @@ class Ranks {
       own.plan = plan_;
       own.rank = own.local_rank = rank;
       own.local_ranks = count;
-      runners_[rank] = Runner::Load(own).value();
+      runners_[rank] =
+          (rank == 0 && first_device ? Runner::Load(own, std::move(first_device)) : Runner::Load(own))
+              .value();
       CHECK_OK(runners_[rank]->Connect({.rank = rank,
                                         .ranks = count,
                                         .exchange = std::bind_front(&Ranks::Exchange, this, rank),
