@@ -44,7 +44,7 @@ def test_the_floor_counts_the_files_weights(tmp_path):
 def test_each_kind_of_row_runs_on_both_servers(tmp_path):
     peer = Path(shutil.which("llama-server")).parent
     rows = "^(Formats|Start-up|Peak memory): Q8_0|BF16, 3 streams|next turn|every draft|schema|1,000 char|^Interfaces"
-    flags = ["--llama-cpp", peer, "--llama-bench", "fork", "llama-bench", "--only", f"{rows}|TP 2, decode$|AVX2, BF16"]
+    flags = ["--llama-cpp", peer, "--llama-bench", "fork", "llama-bench", "--only", f"{rows}|: TP 2, decode|AVX2, BF16"]
     done, results = benchmark(tmp_path, *flags)
     assert done.returncode == 0, done.stdout
     for title, result in results.items():
