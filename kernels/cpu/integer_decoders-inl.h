@@ -20,7 +20,6 @@ inline constexpr hn::ScalableTag<int32_t> kI32;
 using Bytes = hn::Vec<decltype(kU8)>;
 using Ints = hn::Vec<decltype(kI32)>;
 
-// `quad` is a constant once loops are unrolled.
 template <Codes kCodes>
 HWY_INLINE Bytes LevelsOfQuad(const uint32_t* group, int quad) {
   constexpr int kBits = WeightFormat{kCodes}.bits();
@@ -31,8 +30,8 @@ HWY_INLINE Bytes LevelsOfQuad(const uint32_t* group, int quad) {
   if constexpr (kBits % 4 != 0) {
     const Field high = HighField(kBits, quad);
     auto bits = hn::Load(kU32, group + high.line * kPanelWidth);
-    if (high.shift < 4) bits = hn::ShiftLeftSame(bits, 4 - high.shift);
-    if (high.shift > 4) bits = hn::ShiftRightSame(bits, high.shift - 4);
+    bits =
+        high.shift < 4 ? hn::ShiftLeftSame(bits, 4 - high.shift) : hn::ShiftRightSame(bits, high.shift - 4);
     codes = hn::OrAnd(codes, bits, hn::Set(kU32, high.mask << 4));
   }
   if constexpr (kCodes == Codes::kTable4) {

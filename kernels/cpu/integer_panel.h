@@ -16,8 +16,8 @@ inline constexpr int kSliceColumns = 2 * kScaleBlock;
 inline constexpr int kLineBytes = sizeof(uint32_t) * kPanelWidth;
 
 // A group is eight quads of columns, in a line for each bit of the codes. Byte i of a word belongs to column
-// i of a quad. Codes of 8 bits have a line for each quad. Others have their low four bits in the first four
-// lines, two quads to a line, and any higher bits in the lines after those. Earlier quads take lower bits.
+// i of a quad. Codes of 8 bits have a line for each quad. Others have their low four bits two quads to a
+// line, and then any higher bits in a line for as many quads as fill it. Earlier quads take lower bits.
 inline constexpr int kGroupColumns = 32;
 inline constexpr int kQuads = kGroupColumns / 4;
 inline constexpr int kSliceGroups = kSliceColumns / kGroupColumns;
@@ -30,13 +30,13 @@ struct Field {
 };
 
 constexpr Field LowField(int bits, int quad) {
-  return bits == 8 ? Field{quad, 0, 0xffffffff} : Field{quad / 2, quad % 2 * 4, 0x0f0f0f0f};
+  if (bits == 8) return {quad, 0, 0xffffffff};
+  return {quad / 2 + (bits == 6 ? quad / 4 : 0), quad % 2 * 4, 0x0f0f0f0f};
 }
 
 // Of codes of 5 or 6 bits.
 constexpr Field HighField(int bits, int quad) {
-  const int width = bits - 4;
-  return {4 + quad * width / 8, quad * width % 8, ((1u << width) - 1) * 0x01010101};
+  return bits == 5 ? Field{4, quad, 0x01010101} : Field{quad / 4 * 3 + 2, quad % 4 * 2, 0x03030303};
 }
 
 constexpr int ScaleLines(WeightFormat format, int columns) {

@@ -53,8 +53,12 @@ void AddSums(WeightFormat format, int columns, RoundedSlice& slice) {
   for (int group = 0; group < columns / kGroupColumns; ++group) {
     const int64_t* parts = of_eight + 4 * group;
     const int low = parts[0] + parts[1], high = parts[2] + parts[3];
-    slice.starts[2 * group] = -middle * (weight_group < kGroupColumns ? low : low + high);
-    slice.starts[2 * group + 1] = -middle * high;
+    if (weight_group < kGroupColumns) {
+      slice.starts[2 * group] = -middle * low;
+      slice.starts[2 * group + 1] = -middle * high;
+    } else {
+      slice.starts[group] = -middle * (low + high);
+    }
     const float sum = slice.scales[group] * (low + high);
     if (weight_group == kScaleBlock) {
       slice.sums[group / 4] = group % 4 == 0 ? sum : slice.sums[group / 4] + sum;

@@ -17,8 +17,8 @@ inline constexpr float kCarrier = 0x1.8p23f;
 struct alignas(32) RoundedSlice {
   int8_t values[kSliceColumns];  // from -127 to 127
   float scales[kSliceGroups];    // NaN for a group that is not finite
-  // For each 16 or 32 columns that share a weight scale, -MiddleLevel times the sum of their values. A dot
-  // product with levels that starts here is one with signed levels.
+  // For each 32 columns, or 16 if the format's groups are so, -MiddleLevel times the sum of their values. A
+  // dot product with levels that starts here is one with signed levels.
   int32_t starts[2 * kSliceGroups];
   float sums[kSliceGroups];      // scaled, for each 32 or 128 columns that share a bias
   float carriers[kSliceGroups];  // kCarrier * scale
