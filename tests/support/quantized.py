@@ -89,7 +89,13 @@ class Gptq:
         layer.device = "cpu"
         layer.pack_248_bits(_linear(weight.float()), *_grid(weight.float(), bits, group, symmetric))
         order = {"g_idx": torch.arange(weight.shape[1], dtype=torch.int32) // layer.group_size}
-        return layer.state_dict() | order, lambda: layer.float()(torch.eye(weight.shape[1])).T
+
+        def decode():
+            columns = len(layer.scales) * layer.group_size  # its decoder needs whole groups
+            layer.qweight = torch.nn.functional.pad(layer.qweight, (0, 0, 0, columns * bits // 32 - len(layer.qweight)))
+            return layer.float()(torch.eye(weight.shape[1], columns)).T
+
+        return layer.state_dict() | order, decode
 
 
 @dataclass
