@@ -105,9 +105,9 @@ def test_tensors_that_are_missing_or_left_over(tmp_path):
 
 
 def test_an_unsupported_type(tmp_path):
-    file = quantize(gguf(DEMO), tmp_path / "model.gguf", "Q8_0", "--tensor-type", "attn_q=q3_k")
+    file = quantize(gguf(DEMO), tmp_path / "model.gguf", "Q8_0", "--tensor-type", "attn_output=q3_k")
     for line in refused(file), refusal("plan", "--model", file):
-        assert '"blk.3.attn_q.weight" has type Q3_K, but Mekong reads only' in line and "Q4_K" in line
+        assert '"blk.3.attn_output.weight" has type Q3_K, but Mekong reads only' in line and "Q4_K" in line
 
 
 def test_parts(tmp_path):

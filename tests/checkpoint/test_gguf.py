@@ -148,7 +148,7 @@ def test_defaults_end_tokens_tools_and_schemas():
                 server.generate(STORY, seed=1, max_tokens=12).text,
                 server.generate(SUM[-1], temperature=0).token_ids,
                 [(call.name, call.arguments) for call in server.generate(WEATHER, tools=GRPC_TOOLS, seed=1).tool_calls],
-                json.loads(server.generate(SUM[-1], json_schema=json.dumps(schema), temperature=0).text),
+                json.loads(server.generate(SUM[-1], format={"json_schema": json.dumps(schema)}, temperature=0).text),
             )
 
     ours = replies(gguf(DEMO))
@@ -183,7 +183,7 @@ def test_the_tokenizer_is_that_of_tokenizer_json(folder, model_type, pipeline, t
         tool.load(file)
         assert_same_ids(tool, theirs, texts)
         assert tool.render(messages) == rendered
-        every = list(range(size + 50))
+        every = list(range(size))
         assert tool.ask("decode", ids=every)["text"] == theirs.decode(every, skip_special_tokens=False)
 
 

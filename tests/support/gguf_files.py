@@ -143,15 +143,6 @@ def split(file, prefix, tensors, *flags):
     return sorted(prefix.parent.glob(f"{prefix.name}-*-of-*.gguf"))
 
 
-def logits(file, text):
-    """The tokens that llama.cpp makes of `text`, at most 2,048, and its logits after each."""
-    with tempfile.TemporaryDirectory() as scratch:
-        out = Path(scratch) / "results.gguf"
-        _run("llama-results", "--model", file, "--prompt", text, "--ctx-size", 2048, "--output", out)
-        tokens, values = (tensor.data.copy() for tensor in library().GGUFReader(out).tensors)
-    return tokens.tolist(), values.reshape(len(tokens), -1)
-
-
 def _cached(folder, name, options, write):
     files = sorted((str(file), file.stat().st_mtime) for file in folder.iterdir())
     key = files, name, options, Path(__file__).read_text(), REQUIREMENTS.read_text()
