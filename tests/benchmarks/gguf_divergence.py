@@ -53,7 +53,9 @@ def main():
     parser.add_argument("--library", default=LIBRARY, help="another build of libllama.so")
     options = parser.parse_args()
     print("| Type | Mekong | llama.cpp | Difference |\n|---|---|---|---|")
-    for type, ours, theirs, error in measure(options.folder, options.types, options.replies, options.tokens, options.library):
+    for type, ours, theirs, error in measure(
+        options.folder, options.types, options.replies, options.tokens, options.library
+    ):
         print(f"| {type} | {ours:.5f} | {theirs:.5f} | {ours - theirs:+.5f} ± {error:.5f} |", flush=True)
 
 

@@ -3,12 +3,14 @@
 import functools
 import json
 import shutil
+import unicodedata
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from tokenizers import Tokenizer
 
+from tests.benchmarks import gguf_divergence
 from tests.checkpoint.commands import SUM, output
 from tests.checkpoint.test_parity import short_trace, text_prompts
 from tests.front.demo import GRPC_TOOLS, WEATHER
@@ -16,8 +18,8 @@ from tests.media.test_parity import assert_like_transformers
 from tests.support import vocabulary
 from tests.support.checkpoints import DEMO, DENSE, LLAMA, MOE, NEXT, QWEN3, VISION, VISION_72, YARN, checkpoint
 from tests.support.cluster import STORY
-from tests.support.gguf_files import convert, decoded, edited, gguf, library, mmproj, split
-from tests.support.parity import QUICK_LENGTHS, Reference, assert_parity, random_prompts
+from tests.support.gguf_files import convert, decoded, edited, gguf, library, mmproj, source, split
+from tests.support.parity import PROJECTIONS_AND_HEAD, QUICK_LENGTHS, Reference, assert_parity, random_prompts
 from tests.support.server import Server
 from tests.support.text_tool import TextTool
 from tests.text.test_tokenizer import CODE, SAMPLES, assert_same_ids
@@ -80,7 +82,17 @@ def test_quantised_files_agree_with_transformers_on_the_decoded_weights(name, ty
     assert holds <= types_in(file)
     for tp in degrees:
         with serve(file, "--tp", tp) as server:
-            assert_parity(server, reference(decoded(folder, file)), random_prompts(900, QUICK_LENGTHS))
+            assert_parity(
+                server,
+                reference(decoded(folder, file), integers=PROJECTIONS_AND_HEAD),
+                random_prompts(900, QUICK_LENGTHS),
+            )
+
+
+@pytest.mark.full
+def test_the_demo_diverges_no_more_than_in_llama_cpp():
+    for type, ours, theirs, error in gguf_divergence.measure(DEMO, ["Q8_0", "Q4_K_M"], count=24, length=64):
+        assert 0 < ours < theirs + 3 * error, type
 
 
 @pytest.mark.full
@@ -88,7 +100,9 @@ def test_smollm2():
     folder = vocabulary.smollm2(whole=True)
     file = gguf(folder, "Q4_K_M")
     with serve(file) as server:
-        assert_parity(server, reference(decoded(folder, file)), text_prompts(folder, (7, 65, 300)))
+        assert_parity(
+            server, reference(decoded(folder, file), integers=PROJECTIONS_AND_HEAD), text_prompts(folder, (7, 65, 300))
+        )
         assert "Paris" in server.generate("What is the capital of France?", temperature=0, max_tokens=20).text
 
 
@@ -115,6 +129,7 @@ def test_parts_versions_and_alignments(tmp_path):
     assert short_trace(tmp_path / "sha256-0123") == expected
 
 
+@pytest.mark.full
 def test_yarn_from_the_file_or_the_flag():
     plain, stretched = checkpoint(QWEN3), checkpoint(replace(QWEN3, yarn=True))
     expected = short_trace(stretched)
@@ -185,6 +200,19 @@ def test_the_tokenizer_is_that_of_tokenizer_json(folder, model_type, pipeline, t
         assert tool.render(messages) == rendered
         every = list(range(size))
         assert tool.ask("decode", ids=every)["text"] == theirs.decode(every, skip_special_tokens=False)
+
+
+@pytest.mark.parametrize("name", ["qwen35", "qwen2", "gpt-2"])
+def test_the_vocabularies_that_llama_cpp_is_tested_on(name):
+    file = source() / "models" / f"ggml-vocab-{name}.gguf"
+    texts = Path(f"{file}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    expected = [list(map(int, line.split())) for line in Path(f"{file}.out").read_text().splitlines()]
+    with TextTool() as tool:
+        tool.load(file, (DEMO / "chat_template.jinja").read_text())
+        found = tool.ask("encode", texts=texts)["ids"]
+    # Those ids were made without the NFC that Qwen's tokenizer.json asks for.
+    for text, ours, theirs in zip(texts, found, expected, strict=True):
+        assert ours == theirs or not unicodedata.is_normalized("NFC", text), text
 
 
 @pytest.mark.parametrize(("spec", "type", "tp"), [(VISION, "F16", 2), full(VISION_72, "Q8_0", 1)])

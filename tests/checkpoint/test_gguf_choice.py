@@ -110,7 +110,7 @@ def test_the_hub_gives_only_what_is_needed_and_only_once(hub, repository, cache)
 
 def test_a_repository_with_one_model_needs_no_tag(hub, repository):
     assert refusal("generate", "--model", MODEL, *SUM).endswith('one of "Q4_K_M", "BF16"')
-    hub.files = {"A-Q4_K_M.gguf": hub.files["A-Q4_K_M.gguf"]}
+    hub.files = {"A.gguf": gguf(DEMO).read_bytes()}
     assert "85" in output("generate", "--model", MODEL, *SUM)
 
 

@@ -40,13 +40,19 @@ ARCHITECTURES = {
 }
 
 
-def _once(name, key, write):
+def _digest(value):
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:8]
+
+
+def _once(name, version, write):
     """A folder of the cache, which `write` fills unless it is there."""
-    folder = CACHE / f"{name}-{hashlib.sha256(repr(key).encode()).hexdigest()[:8]}"
+    folder = CACHE / f"{name}-{_digest(version)}"
     CACHE.mkdir(parents=True, exist_ok=True)
-    with open(f"{folder}.lock", "w") as lock:
+    with open(CACHE / f"{name}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not folder.exists():
+            for stale in CACHE.glob(f"{name}-*"):
+                shutil.rmtree(stale)
             with tempfile.TemporaryDirectory(dir=CACHE) as draft:
                 write(Path(draft))
                 Path(draft).rename(folder)
@@ -144,9 +150,9 @@ def split(file, prefix, tensors, *flags):
 
 
 def _cached(folder, name, options, write):
-    files = sorted((str(file), file.stat().st_mtime) for file in folder.iterdir())
-    key = files, name, options, Path(__file__).read_text(), REQUIREMENTS.read_text()
-    return _once(folder.name, key, lambda draft: write(draft / name)) / name
+    files = sorted((file.name, file.stat().st_mtime) for file in folder.iterdir())
+    version = files, Path(__file__).read_text(), REQUIREMENTS.read_text()
+    return _once(_digest((folder.resolve(), name, options)), version, lambda draft: write(draft / name)) / name
 
 
 def gguf(folder, type="BF16", *flags, merged=True):

@@ -40,7 +40,9 @@ class LlamaCpp:
         defaults = self._call("context_default_params", Defaults)
         self._context = c_void_p(self._call("init_from_model", c_void_p, self._model, defaults))
         self._call("set_n_threads", None, self._context, 1, 1)
-        self._width = self._call("vocab_n_tokens", c_int32, c_void_p(self._call("model_get_vocab", c_void_p, self._model)))
+        self._width = self._call(
+            "vocab_n_tokens", c_int32, c_void_p(self._call("model_get_vocab", c_void_p, self._model))
+        )
 
     def _call(self, name, result, *arguments):
         function = self._library[f"llama_{name}"]
