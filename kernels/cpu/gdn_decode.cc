@@ -15,6 +15,8 @@ HWY_BEFORE_NAMESPACE();
 namespace mekong::kernels::cpu::HWY_NAMESPACE::gdn {
 namespace {
 
+using StripRow = Floats[kStripVectors];
+
 // Takes one strip through some tokens. A token's output follows from the state before it, as
 // decay * S^T q + (q.k) * delta, so the last token's update is made only if it is kept.
 class Recurrence {
@@ -41,13 +43,13 @@ class Recurrence {
   HWY_INLINE void Sweep(int t, const Strip& from, Strip& to) {
     const Floats decay = Splat(kUpdate ? tokens_.decay[t - 1] : 1);
     StripRow by_key, by_query;
-    FOR_STRIP_VECTORS(i) by_key[i] = by_query[i] = Splat(0);
+    HWY_UNROLL(2) for (int i = 0; i < kStripVectors; ++i) by_key[i] = by_query[i] = Splat(0);
     for (int key = 0; key < kSize; ++key) {
       const Floats written = Splat(kUpdate ? tokens_.k[t - 1][key] : 0);
       const Floats k = Splat(kRecall ? tokens_.k[t][key] : 0), q = Splat(kRecall ? tokens_.q[t][key] : 0);
-      FOR_STRIP_VECTORS(i) {
+      HWY_UNROLL(2) for (int i = 0; i < kStripVectors; ++i) {
         if (i * sizeof(Floats) % kCacheLine == 0) {
-          __builtin_prefetch(fetch_, 0, 2);
+          __builtin_prefetch(fetch_);
           fetch_ += fetch_step_;
         }
         Floats value = Get(from[key] + i * kLanes);
@@ -64,7 +66,7 @@ class Recurrence {
 
   HWY_INLINE void Answer(int t, const StripRow& by_key, const StripRow& by_query) {
     const Floats decay = Splat(tokens_.decay[t]), overlap = Splat(Dot(tokens_.q[t], tokens_.k[t], kSize));
-    FOR_STRIP_VECTORS(i) {
+    HWY_UNROLL(2) for (int i = 0; i < kStripVectors; ++i) {
       const int column = column_ + i * kLanes;
       delta_[i] = Splat(tokens_.beta[t]) * hn::NegMulAdd(decay, by_key[i], Get(tokens_.v[t] + column));
       Put(hn::MulAdd(overlap, delta_[i], decay * by_query[i]), tokens_.o[t] + column);
@@ -87,6 +89,7 @@ Head HeadOf(const GatedDelta& op, int task) {
 void Decode(const GatedDelta& op, int task, int next_task, Scratch& scratch) {
   const Head head = HeadOf(op, task), next_head = HeadOf(op, next_task);
   const Segment& segment = head.segment();
+  if (next_task != task) next_head.PrefetchInputs();
   Tokens& tokens = *scratch.Take<Tokens>(1);
   Strip& spare = *scratch.Take<Strip>(1);
   Strip* matrix = segment.commit_position > 0 ? head.Matrix(head.pages()) : scratch.Take<Strip>(kStrips);
@@ -97,7 +100,6 @@ void Decode(const GatedDelta& op, int task, int next_task, Scratch& scratch) {
   for (int first = segment.state_position; first < head.end(); first += tokens.count) {
     const int kept = segment.commit_position - first, left = head.end() - first;
     head.Read(first, left <= kChunk ? left : std::min(kept, kChunk), tokens);
-    if (next_task != task) next_head.PrefetchInputs();
     for (int i = 0; i < kStrips; ++i) {
       const Strip& upcoming = i + 1 < kStrips     ? matrix[i + 1]
                               : next_task != task ? *next_head.Matrix(next_head.pages())

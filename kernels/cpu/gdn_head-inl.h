@@ -1,7 +1,7 @@
 // What Gated DeltaNet's prefill and decode share: a head's way in and out, and the layout of its state.
 //
 // A head's matrix is stored in strips of values, [strip, key, value]. Strips are independent of each other,
-// and one fits the first-level cache. The state is fp32 throughout.
+// and two fit the first-level cache. The state is fp32 throughout.
 #if defined(MEKONG_KERNELS_CPU_GDN_HEAD_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef MEKONG_KERNELS_CPU_GDN_HEAD_INL_H
 #undef MEKONG_KERNELS_CPU_GDN_HEAD_INL_H
@@ -17,14 +17,11 @@
 #include "kernels/cpu/vectors-inl.h"
 #include "kernels/gated_delta.h"
 
-// NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is a name.
-#define FOR_STRIP_VECTORS(i) HWY_UNROLL(4) for (int i = 0; i < kStripVectors; ++i)
-
 HWY_BEFORE_NAMESPACE();
 namespace mekong::kernels::cpu::HWY_NAMESPACE::gdn {
 
 inline constexpr int kSize = kGdnHeadSize;
-inline constexpr int kStripVectors = HWY_REGISTERS / 8;
+inline constexpr int kStripVectors = 2;
 inline constexpr int kStripWidth = kStripVectors * kLanes;
 inline constexpr int kStrips = kSize / kStripWidth;
 // The matrix form's products with the state cost the same for any chunk, and the rest grows with the chunk.
@@ -32,17 +29,6 @@ inline constexpr int kChunk = 16;
 inline constexpr int kWindow = kConvTaps - 1;  // earlier tokens that the convolution reads
 
 using Strip = float[kSize][kStripWidth];
-using StripRow = Floats[kStripVectors];
-
-HWY_INLINE void AddScaled(float factor, const float* row, StripRow& sum) {
-  FOR_STRIP_VECTORS(i) sum[i] = hn::MulAdd(Splat(factor), Get(row + i * kLanes), sum[i]);
-}
-
-HWY_INLINE void GetScaled(float factor, const float* row, StripRow& to) {
-  FOR_STRIP_VECTORS(i) to[i] = Splat(factor) * Get(row + i * kLanes);
-}
-
-HWY_INLINE void PutRow(const StripRow& row, float* to) { FOR_STRIP_VECTORS(i) Put(row[i], to + i * kLanes); }
 
 // Up to kChunk tokens, after the convolution and the norms.
 struct alignas(64) Tokens {
@@ -74,7 +60,8 @@ class Head {
   }
 
   void Read(int first, int count, Tokens& tokens) const {
-    Input window[kWindow + kChunk] = {};
+    HWY_ASSUME(count > 0);
+    Input window[kWindow + kChunk];
     for (int i = 0; i < kWindow + count; ++i) window[i] = At(first - kWindow + i);
     tokens.count = count;
     ReadGates(window + kWindow, tokens);

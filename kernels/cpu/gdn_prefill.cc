@@ -16,8 +16,30 @@ HWY_BEFORE_NAMESPACE();
 namespace mekong::kernels::cpu::HWY_NAMESPACE::gdn {
 namespace {
 
+// Products take a band of one or two strips at a time.
+constexpr int kBandVectors = HWY_REGISTERS / 8;
+constexpr int kBandWidth = kBandVectors * kLanes;
+constexpr int kBands = kSize / kBandWidth;
 constexpr int kTileRows = 4;
 static_assert(kPageTokens % kChunk == 0 && kChunk % kTileRows == 0);
+
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name.
+#define FOR_VECTORS(i) HWY_UNROLL(4) for (int i = 0; i < kBandVectors; ++i)
+#define FOR_TILE_ROWS(i) HWY_UNROLL(4) for (int i = 0; i < kTileRows; ++i)
+// NOLINTEND(bugprone-macro-parentheses)
+
+using BandRow = Floats[kBandVectors];
+
+HWY_INLINE void AddScaled(float factor, const float* row, BandRow& sum) {
+  FOR_VECTORS(i) sum[i] = hn::MulAdd(Splat(factor), Get(row + i * kLanes), sum[i]);
+}
+
+HWY_INLINE void GetScaled(float factor, const float* row, BandRow& to) {
+  FOR_VECTORS(i) to[i] = Splat(factor) * Get(row + i * kLanes);
+}
+
+HWY_INLINE void PutRow(const BandRow& row, float* to) { FOR_VECTORS(i) Put(row[i], to + i * kLanes); }
+
 constexpr int kKeyWords = kSize / kPerWord, kChunkWords = kChunk / kPerWord;
 
 // Words that each hold one lane of consecutive rows.
@@ -44,7 +66,7 @@ HWY_INLINE void PackAcrossRows(const float (*from)[kWidth], int words, float (*t
 template <int kWidth>
 HWY_NOINLINE void Multiply(const float (*left)[kKeyWords], const float (*right)[kWidth],
                            float (*to)[kWidth]) {
-  constexpr int kVectors = kWidth / kLanes, kRows = kTileRows * kStripVectors / kVectors;
+  constexpr int kVectors = kWidth / kLanes, kRows = kTileRows * kBandVectors / kVectors;
   for (int first = 0; first < 2 * kChunk; first += kRows) {
     Floats sums[kRows * kVectors];
     HWY_UNROLL(16) for (Floats& sum : sums) sum = Splat(0);
@@ -64,8 +86,14 @@ HWY_NOINLINE void Multiply(const float (*left)[kKeyWords], const float (*right)[
 class alignas(64) Chunker {
  public:
   explicit Chunker(Strip* matrix) : strips_(matrix) {
-    for (int strip = 0; strip < kStrips; ++strip)
-      PackAcrossRows(strips_[strip], kKeyWords, state_words_[strip]);
+    for (int band = 0; band < kBands; ++band) {
+      for (int key = 0; key < kSize; key += kPerWord) {
+        FOR_VECTORS(i) {
+          Put(AcrossRows(Get(State(band, key, i)), Get(State(band, key + kPerWord - 1, i))),
+              state_words_[band][key / kPerWord] + i * kLanes);
+        }
+      }
+    }
   }
 
   // `meanwhile` is called once for each piece of each token, at an even pace.
@@ -73,18 +101,23 @@ class alignas(64) Chunker {
   void Advance(Tokens& tokens, Meanwhile meanwhile) {
     Pad(tokens);
     Mix(tokens);
-    for (int strip = 0; strip < kStrips; ++strip) {
-      Multiply(key_query_words_, state_words_[strip], recalled_);
-      Solve(tokens, strip * kStripWidth);
+    for (int band = 0; band < kBands; ++band) {
+      Multiply(key_query_words_, state_words_[band], recalled_);
+      Solve(tokens, band * kBandWidth);
       for (int key = 0; key < kSize; key += kTileRows) {
-        constexpr int kKeysPerCall = kStrips * kSize / (kChunk * Head::kPieces);
-        if (key % kKeysPerCall == 0) meanwhile((strip * kSize + key) / kKeysPerCall);
-        Update(strip, key);
+        constexpr int kKeysPerCall = kBands * kSize / (kChunk * Head::kPieces);
+        if (key % kKeysPerCall == 0) meanwhile((band * kSize + key) / kKeysPerCall);
+        Update(band, key);
       }
     }
   }
 
  private:
+  HWY_INLINE float* State(int band, int key, int vector) const {
+    return strips_[band * (kBandVectors / kStripVectors) + vector / kStripVectors][key] +
+           vector % kStripVectors * kLanes;
+  }
+
   // With tokens that change nothing.
   static void Pad(Tokens& tokens) {
     for (int t = tokens.count; t < kChunk; ++t) {
@@ -127,9 +160,9 @@ class alignas(64) Chunker {
 
   // Forward substitution gives each token's delta from those before it, and with them its output.
   void Solve(Tokens& tokens, int column) {
-    float (*deltas)[kStripWidth] = recalled_;
+    float (*deltas)[kBandWidth] = recalled_;
     for (int t = 0; t < kChunk; ++t) {
-      StripRow delta, out;
+      BandRow delta, out;
       GetScaled(tokens.beta[t], tokens.v[t] + column, delta);
       AddScaled(-tokens.beta[t] * since_start_[t], recalled_[t], delta);
       GetScaled(since_start_[t], recalled_[kChunk + t], out);
@@ -141,39 +174,39 @@ class alignas(64) Chunker {
       AddScaled(mixing_[kChunk + t][t], deltas[t], out);
       PutRow(out, tokens.o[t] + column);
     }
-    for (int t = 0; t < kChunk; ++t) Scale(deltas[t], kStripWidth, until_end_[t], deltas[t]);
+    for (int t = 0; t < kChunk; ++t) Scale(deltas[t], kBandWidth, until_end_[t], deltas[t]);
     PackAcrossRows(deltas, kChunkWords, delta_words_);
   }
 
   // Decays a tile of keys, and adds the chunk's deltas.
-  HWY_INLINE void Update(int strip, int first) {
-    StripRow sums[kTileRows];
-    HWY_UNROLL(4)
-    for (int key = 0; key < kTileRows; ++key)
-      GetScaled(since_start_[kChunk - 1], strips_[strip][first + key], sums[key]);
+  HWY_INLINE void Update(int band, int first) {
+    BandRow sums[kTileRows];
+    FOR_TILE_ROWS(key) {
+      FOR_VECTORS(i) sums[key][i] = Splat(since_start_[kChunk - 1]) * Get(State(band, first + key, i));
+    }
     for (int word = 0; word < kChunkWords; ++word) {
-      HWY_UNROLL(4) for (int key = 0; key < kTileRows; ++key) {
+      FOR_TILE_ROWS(key) {
         const Floats factor = Splat(keys_across_tokens_[word][first + key]);
-        FOR_STRIP_VECTORS(i)
+        FOR_VECTORS(i)
         sums[key][i] = MulAddWords(factor, Get(delta_words_[word] + i * kLanes), sums[key][i]);
       }
     }
-    HWY_UNROLL(4) for (int key = 0; key < kTileRows; ++key) {
-      PutRow(sums[key], strips_[strip][first + key]);
+    FOR_TILE_ROWS(key) {
+      FOR_VECTORS(i) Put(sums[key][i], State(band, first + key, i));
       if (key % kPerWord != 0) continue;
-      float* words = state_words_[strip][(first + key) / kPerWord];
-      FOR_STRIP_VECTORS(i) Put(AcrossRows(sums[key][i], sums[key + kPerWord - 1][i]), words + i * kLanes);
+      float* words = state_words_[band][(first + key) / kPerWord];
+      FOR_VECTORS(i) Put(AcrossRows(sums[key][i], sums[key + kPerWord - 1][i]), words + i * kLanes);
     }
   }
 
-  float state_words_[kStrips][kKeyWords][kStripWidth];
+  float state_words_[kBands][kKeyWords][kBandWidth];
   float key_query_words_[2 * kChunk][kKeyWords];
   float keys_across_tokens_[kChunkWords][kSize];
-  float delta_words_[kChunkWords][kStripWidth];
-  float recalled_[2 * kChunk][kStripWidth];  // S^T k, then S^T q
-  float mixing_[2 * kChunk][kChunk];         // -beta_i D(i, j) k_i.k_j, then D(i, j) q_i.k_j
-  float since_start_[kChunk];                // D(i, -1)
-  float until_end_[kChunk];                  // D(last, j)
+  float delta_words_[kChunkWords][kBandWidth];
+  float recalled_[2 * kChunk][kBandWidth];  // S^T k, then S^T q
+  float mixing_[2 * kChunk][kChunk];        // -beta_i D(i, j) k_i.k_j, then D(i, j) q_i.k_j
+  float since_start_[kChunk];               // D(i, -1)
+  float until_end_[kChunk];                 // D(last, j)
   Strip* strips_;
 };
 
@@ -199,6 +232,9 @@ void Prefill(const GatedDelta& op, int index, int head_index, Scratch& scratch) 
   }
   head.KeepInputs(head.pages(), head.end(), head.end());
 }
+
+#undef FOR_VECTORS
+#undef FOR_TILE_ROWS
 
 }  // namespace
 }  // namespace mekong::kernels::cpu::HWY_NAMESPACE::gdn
