@@ -13,10 +13,7 @@ from tests.support import gguf_files, vocabulary
 from tests.support.checkpoints import DEMO, QWEN_0_8B, Spec, checkpoint
 
 GGUF_TYPES = "BF16", "Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0", "IQ4_XS"
-SAFETENSORS = {
-    "bf16": QWEN_0_8B,
-    "FP8": replace(QWEN_0_8B, fp8=True),
-}
+SAFETENSORS = "bf16", "FP8", "GPTQ", "AWQ", "compressed-tensors"
 # A tenth of Qwen3.5-35B-A3B: of its layers, and of its vocabulary, so that the output head keeps its share.
 MOE = Spec(
     "qwen3_5_moe_text",
@@ -73,8 +70,13 @@ class Models:
 
     def _write(self, out: Path) -> None:
         shape, kind = out.stem.split("-", 1)
-        if out.suffix != ".gguf":
-            write_dense({name.lower(): spec for name, spec in SAFETENSORS.items()}[kind], out)
+        if kind in ("bf16", "fp8"):
+            write_dense(replace(QWEN_0_8B, fp8=kind == "fp8"), out)
+        elif out.suffix != ".gguf":
+            from tests.support import quantized  # which imports PyTorch
+
+            methods = {"gptq": quantized.Gptq, "awq": quantized.Awq, "compressed-tensors": quantized.CompressedTensors}
+            quantized.write(self.path("dense-bf16"), out, methods[kind]())
         elif shape == "mmproj":
             gguf_files.convert(self.path("dense-bf16"), out, mmproj=True)
         elif kind != "BF16":
