@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "absl/status/status_macros.h"
-#include "hwy/base.h"
 
 namespace mekong::checkpoint {
 namespace {
@@ -182,7 +181,14 @@ absl::Status CheckScales(const CodedRows& rows) {
   return finite ? absl::OkStatus() : absl::OutOfRangeError("is damaged: it holds values that are not finite");
 }
 
-uint16_t ToHalf(float value) { return hwy::BitCastScalar<uint16_t>(hwy::F16FromF32(value)); }
+// By hand, as the compiler's own conversion is a slow call on baseline x86.
+uint16_t ToHalf(float value) {
+  const float magnitude = std::abs(value);
+  const uint32_t bits = kernels::BitCast<uint32_t>(magnitude), sign = std::signbit(value) ? 0x8000 : 0;
+  if (!(magnitude < 65520)) return sign | 0x7c00;
+  if (magnitude < 0x1p-14f) return sign | (kernels::BitCast<uint32_t>(magnitude + 0.5f) & 0x7ff);
+  return sign | (bits + 0xfff + (bits >> 13 & 1) - ((127 - 15) << 23)) >> 13;
+}
 
 std::shared_ptr<const Encoding> Bf16Encoding() {
   static const auto kShared = std::make_shared<const StoredBf16>();

@@ -115,7 +115,7 @@ inline void SetHalf(uint32_t* words, int index, uint16_t bits) {
 inline void SetByte(uint32_t* words, int index, uint8_t bits) {
   words[index / 4] |= uint32_t{bits} << index % 4 * 8;
 }
-// The bits of the nearest fp16.
+// The bits of the nearest fp16. NaN gives an infinity.
 uint16_t ToHalf(float value);
 // Of kZeroPoint128 and kZeroPoint32. An fp32 scale is rounded to 16 significant bits.
 inline uint32_t ZeroPointWord(float scale, int zero) {

@@ -92,7 +92,7 @@ struct Levels {
       }
       return places;
     }();
-    float scales[kTries], gains[kTries];
+    float best = 0, best_gain = -1;
     for (int first = 0; first < kTries; first += kLanes) {
       const Floats inverse = LoadU(kFloats, &kPlaces[first]) * Set(kFloats, 1 / extreme);
       Floats cross = Zero(kFloats), squares = cross;
@@ -101,10 +101,12 @@ struct Levels {
         cross += level * value;
         squares += level * level;
       }
-      StoreU(cross / squares, kFloats, scales + first);
-      StoreU(cross / squares * cross, kFloats, gains + first);
+      const Floats scales = cross / squares, gains = scales * cross, gain = MaxOfLanes(kFloats, gains);
+      if (GetLane(gain) <= best_gain) continue;
+      best = ReduceSum(kFloats, IfThenElseZero(SetOnlyFirst(gains == gain), scales));
+      best_gain = GetLane(gain);
     }
-    return scales[std::max_element(gains, gains + kTries) - gains];
+    return best;
   }
 };
 

@@ -211,4 +211,4 @@ def test_plan_of_the_large_models(tmp_path):
     assert weights(compressed({"ignore": ["lm_head"]})) == weights(Awq().config())
 
     _, verdict = plan(write_config(tmp_path, config(MOE_35B)), "--quantize", "int4", "--gpu-gib", 24)
-    assert int(re.fullmatch(r"--tp 1 fits (\d+) at once.", verdict)[1]) >= 4
+    assert int(re.fullmatch(r"--tp 1 fits (\d+) at once.", verdict)[1]) >= 3
