@@ -3,7 +3,6 @@
 import functools
 import re
 import shutil
-from dataclasses import replace
 
 import pytest
 import torch
@@ -12,15 +11,14 @@ from safetensors.torch import load_file, save_file
 from tests.benchmarks.divergence import divergence, score, write_replies
 from tests.checkpoint.commands import SUM, output, refusal
 from tests.checkpoint.test_decoding import CASES, EXPERTS, NARROW, OFFICIAL_GPTQ, SMALL
-from tests.checkpoint.test_plan import DENSE_27B, plan, write_config
+from tests.checkpoint.test_plan import plan, write_config
 from tests.engine.workload import ALONE, assert_same_bits, one_by_one, request, together
-from tests.support.checkpoints import DEMO, QWEN_0_8B, checkpoint, config
+from tests.gpu.shapes import QWEN_27B, QWEN_35B
+from tests.support.checkpoints import DEMO, checkpoint, config
 from tests.support.parity import QUICK_LENGTHS, Model, Reference, assert_parity, random_prompts
 from tests.support.quantized import Awq, CompressedTensors, Gptq, loaded, quantized, save, tensors_of
 from tests.support.server import BIN, Server
 
-MOE_35B = replace(QWEN_0_8B, model_type="qwen3_5_moe", hidden=2048, layers=40, query_heads=16, value_heads=32)
-MOE_35B = replace(MOE_35B, ffn=512, experts=256, expert_width=512, vision=(27, 1152, 16, 4304), tied=False)
 full = functools.partial(pytest.param, marks=pytest.mark.full)
 
 
@@ -203,12 +201,12 @@ def test_plan_needs_only_the_config(name, tmp_path):
 
 def test_plan_of_the_large_models(tmp_path):
     def weights(settings):
-        return gib(write_config(tmp_path, config(DENSE_27B) | {"quantization_config": settings}), "--text-only")
+        return gib(write_config(tmp_path, config(QWEN_27B) | {"quantization_config": settings}), "--text-only")
 
     ffn = 64 * 3 * 5120 * 17408 / 2**30
     assert weights(None) - weights(OFFICIAL_GPTQ.config()) == pytest.approx(ffn * (16 - 4.25) / 8, abs=0.002)
     assert weights(CompressedTensors().config()) == weights(Awq().config())
     assert weights(compressed({"ignore": ["lm_head"]})) == weights(Awq().config())
 
-    _, verdict = plan(write_config(tmp_path, config(MOE_35B)), "--quantize", "int4", "--gpu-gib", 24)
+    _, verdict = plan(write_config(tmp_path, config(QWEN_35B)), "--quantize", "int4", "--gpu-gib", 24)
     assert int(re.fullmatch(r"--tp 1 fits (\d+) at once.", verdict)[1]) >= 3
