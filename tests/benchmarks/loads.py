@@ -9,7 +9,7 @@ import statistics
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pydoc_data.topics import topics
 from typing import NamedTuple
 
@@ -45,8 +45,8 @@ class Load:
         raise NotImplementedError
 
     def llama_bench_flags(self) -> list[str]:
-        """Of the same work in a llama-bench, if it has any."""
-        return []
+        """Of the same work in a llama-bench."""
+        raise NotImplementedError
 
 
 def random_prompt(length: int, seed: int) -> list[int]:
@@ -83,7 +83,6 @@ class Decode(Load):
     streams: int = 1
     context: int = 16
     tokens: int = 32
-    path: str = field(default=COMPLETIONS, init=False)
 
     def body(self, engine: Engine, stream: int) -> Json:
         return {"prompt": random_prompt(self.context, stream) + [256], "ignore_eos": True, "seed": stream}
@@ -94,7 +93,7 @@ class Decode(Load):
         limit = {"max_tokens": 1 + self.tokens + 2 * (self.streams - 1)}
 
         def read(stream: int) -> None:
-            with contextlib.closing(engine.stream(self.path, SAMPLING | limit | self.body(engine, stream))) as events:
+            with contextlib.closing(engine.stream(COMPLETIONS, SAMPLING | limit | self.body(engine, stream))) as events:
                 for event in events:
                     arrivals[stream].append(event)
                     if all(own and own[-1][1] > self.tokens for own in arrivals):
@@ -110,7 +109,7 @@ class Decode(Load):
         return Sample(seconds, self.streams, (Pass(self.streams, 1, self.context + self.tokens // 2),))
 
     def llama_bench_flags(self) -> list[str]:
-        return ["-p", "0", "-n", str(self.tokens)] if self == Decode() else []
+        return ["-p", "0", "-n", str(self.tokens)]
 
 
 def seconds_a_token(arrivals: list[list[tuple[float, int]]]) -> float:
@@ -136,18 +135,14 @@ class Repeat(Decode):
         return Sample(seconds, 1, (Pass(1, rows, self.context, draws=rows, times=1 / rows),))
 
 
-@dataclass(frozen=True)
-class Story(Decode):
-    """For the demo, whose drafts are as good as a trained model's. It fits the processor's cache, so has no floor."""
+class Story(Load):
+    """A whole request to the demo, whose drafts are a trained head's."""
 
-    path: str = field(default=CHAT, init=False)
-
-    def body(self, engine: Engine, stream: int) -> Json:
-        messages = [user("Tell me a story about a fox who learns to fly.")]
-        return {"messages": messages, "temperature": 0.7, "chat_template_kwargs": {"enable_thinking": False}}
-
-    def sample(self, seconds: float) -> Sample:
-        return Sample(seconds, 1)
+    def __call__(self, engine: Engine, turn: int) -> Sample:
+        body = {"messages": [user("Tell me a story about a fox who learns to fly.")], "max_tokens": 150}
+        body |= {"temperature": 0.7, "seed": turn, "chat_template_kwargs": {"enable_thinking": False}}
+        seconds, answer = engine.post(CHAT, SAMPLING | body)
+        return Sample(seconds / answer["usage"]["completion_tokens"], 1)
 
 
 def people(key: str) -> Json:

@@ -95,8 +95,8 @@ class Session:
         files = Files(self.model, models.path("mmproj-dense.gguf") if setup.images else None)
         self.floors = Floors(setup, files, stack)
         self.mekong = Mekong(setup, files, stack)
-        # A peer reads only GGUF, and is built for all of the host's instructions.
-        self.comparable = self.model.suffix == ".gguf" and not setup.avx2
+        # A peer reads only GGUF, is built for all of the host's instructions, and has no ranks on a CPU.
+        self.comparable = self.model.suffix == ".gguf" and not setup.avx2 and setup.tp == 1
         self.peer: Engine | None = None
         self.peer_errors: list[str] = []
         if peers.llama_cpp and any(map(self.wants_peer, rows)):
@@ -112,10 +112,11 @@ class Session:
         samples, floors, peer_values = [], [], []
         for turn in range(row.rounds):
             samples.append(row.load(self.mekong, turn))
-            floors.append(self.floors(row.load, samples[-1]))
+            floor = self.floors(row.load, samples[-1])
             if self.peer and self.wants_peer(row) and not errors:
                 with noting_failure(errors.append):
                     peer_values.append(row.load(self.peer, turn).value)
+            floors.append(min(floor, self.floors(row.load, samples[-1])))  # a disturbed probe would flatter
         result.value = statistics.median_low(sample.value for sample in samples)
         result.tokens = next(sample.tokens for sample in samples if sample.value == result.value)
         result.floor, result.limit = statistics.median_low(floors)

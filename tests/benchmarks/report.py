@@ -14,7 +14,7 @@ TABLES = {
     "Prompts": "To the first token.",
     "Streams": "The time is a step's, and the rate that of all streams together.",
     "Features": "",
-    "Demo": "Its drafts are a trained head's. It fits in the processor's cache, so memory sets no floor.",
+    "Demo": "Whole requests, by token. The drafts are a trained head's. The model fits in the cache: it has no floor.",
     "Interfaces": "The peer has only HTTP.",
     "Processors": "Ranks share the threads, but each has at least one.",
     "Start-up": "From launch to a first token, with the file in the page cache.",

@@ -26,7 +26,8 @@ class Row:
 
 def prefill_and_decode(table: str, name: str, setup: Setup, llama_bench: bool = False) -> Iterator[Row]:
     yield Row(table, f"{name}, prefill", setup, Prefill(512), llama_bench=llama_bench)
-    yield Row(table, f"{name}, decode", setup, Decode(), llama_bench=llama_bench)
+    tokens = 96 if table == "MoE" else 32  # for spans of a like length
+    yield Row(table, f"{name}, decode", setup, Decode(tokens=tokens), llama_bench=llama_bench)
 
 
 def of_a_model(table: str, name: str, setup: Setup, label: str = "") -> Iterator[Row]:
@@ -50,11 +51,11 @@ def formats(base: Setup) -> Iterator[Row]:
 
 
 def experts(base: Setup) -> Iterator[Row]:
-    for name in "BF16", "Q4_K_M":
-        setup = replace(base, model=f"moe-{name}.gguf")
-        yield from of_a_model("MoE", name, setup, label="MoE, ")
-        yield streams("MoE", name, setup, 16)
-    yield from prefill_and_decode("MoE", "Q4_K_M, TP 2", replace(base, model="moe-Q4_K_M.gguf", tp=2))
+    yield from prefill_and_decode("MoE", "BF16", replace(base, model="moe-BF16.gguf"))
+    setup = replace(base, model="moe-Q4_K_M.gguf")
+    yield from of_a_model("MoE", "Q4_K_M", setup, label="MoE, ")
+    yield streams("MoE", "Q4_K_M", setup, 16)
+    yield from prefill_and_decode("MoE", "Q4_K_M, TP 2", replace(setup, tp=2))
 
 
 def prompts(base: Setup) -> Iterator[Row]:
@@ -68,7 +69,7 @@ def prompts(base: Setup) -> Iterator[Row]:
 
 def features(base: Setup) -> Iterator[Row]:
     cached, images = replace(base, peer_snapshots=True), replace(base, images=True)
-    repeating = replace(base, speculate=5, peer_drafts="ngram-simple")
+    repeating = replace(base, speculate=5, peer_drafts="ngram-mod")
     yield Row("Features", "cache hit, next turn", cached, loads.CacheHit(same_chat=True))
     yield Row("Features", "cache hit, system prompt", cached, loads.CacheHit(same_chat=False))
     yield Row("Features", "speculation, no draft right", replace(base, speculate=None), Decode(tokens=64))
@@ -98,9 +99,9 @@ def all_rows(threads: list[int]) -> Iterator[Row]:
     yield streams("Streams", "Q4_K_M", both["Q4_K_M"], 16)
     yield from features(base)
     demo = replace(base, model="demo-BF16.gguf", context=1024)
-    yield Row("Demo", "a story", demo, loads.Story(tokens=120), rounds=9)
+    yield Row("Demo", "a story", demo, loads.Story(), rounds=9)
     drafting = replace(demo, speculate=None, peer_drafts="draft-mtp")
-    yield Row("Demo", "a story, with speculation", drafting, loads.Story(tokens=120), rounds=9)
+    yield Row("Demo", "a story, with speculation", drafting, loads.Story(), rounds=9)
     yield from interfaces("Interfaces", base)
     for tp in 2, 3:
         yield from prefill_and_decode("Processors", f"TP {tp}", replace(base, tp=tp))

@@ -49,7 +49,7 @@ def test_each_kind_of_row_runs_on_both_servers(tmp_path):
     assert done.returncode == 0, done.stdout
     for title, result in results.items():
         assert result.value > 0 and (result.floor > 0) != ("tokenise" in title), title
-        assert ("llama.cpp" in result.peers) != ("AVX2" in title), title
+        assert ("llama.cpp" in result.peers) != (result.table == "Processors"), title
     assert results["Formats: Q8_0, decode"].peers["fork"] > 0
 
 
