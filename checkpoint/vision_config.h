@@ -10,9 +10,11 @@ namespace mekong::checkpoint {
 // Adds the tower to the text model's `shape`, if the config has one.
 absl::Status ReadVisionConfig(const Location& location, wire::ModelShape& shape);
 
-// Attention takes heads of 64 or 128. Each half of a smaller head is padded with zeros as it is loaded.
+// Attention takes heads of 64, 96 or 128, and products take columns by the 64. Each half of a smaller head is
+// padded with zeros as it is loaded.
 inline int PaddedHeadSize(const wire::ModelShape::Vision& vision) {
-  return vision.width() / vision.heads() <= 64 ? 64 : 128;
+  const int size = vision.width() / vision.heads();
+  return size <= 64 ? 64 : size <= 96 && vision.heads() % 2 == 0 ? 96 : 128;
 }
 
 }  // namespace mekong::checkpoint

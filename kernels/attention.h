@@ -26,8 +26,12 @@ struct Attention {
   int first_key = 0;
   // If set, in prefill: nothing is appended, `qkv` needs only the queries, and every row sees so many keys.
   int all_keys = 0;
+  // If set, in prefill with neither norms nor gates: the heads of `qkv` and `out` have only so many of their
+  // 128 columns, a multiple of 32, as if the rest were zeros.
+  int short_size = 0;
   Matrix<Bf16> out;  // [rows, heads * head_size]. Without data, the op only appends to the cache
 
+  MEKONG_HOST_DEVICE int HeadColumns() const { return short_size > 0 ? short_size : cache.layout.head_size; }
   // One past the last key that the row at `position` sees.
   MEKONG_HOST_DEVICE int KeysEnd(int position) const { return all_keys > 0 ? all_keys : position + 1; }
 };

@@ -46,7 +46,7 @@ MediaEncoder::MediaEncoder(kernels::Device& device, const Group& group, Arena& a
   const int pages = group.ranks * largest_.pages();
   pixels_ = arena.Array<uint8_t>(int64_t{largest_.patches()} * kernels::kPatchValues);
   pages_ = arena.Array<int32_t>(pages);
-  cache_ = {.layout = {.kv_heads = shape.vision().heads(), .head_size = padded_size},
+  cache_ = {.layout = {.kv_heads = shape.vision().heads(), .head_size = kernels::RoundUp(padded_size, 64)},
             .kv_pages = {pages_, 1, pages, pages}};
   cache_.pool = arena.Array<std::byte>(pages * cache_.layout.PageBytes());
   frequencies_ = arena.Array<float>(padded_size / 2);

@@ -10,13 +10,15 @@ using kernels::Gelu;
 
 constexpr float kEpsilon = 1e-6f;
 
+// Every column of a head is rotated.
 kernels::Attention AttentionOf(const TowerPass& pass, const PatchSlab& slab, Activations qkv) {
   const int heads = pass.cache.layout.kv_heads;
   return {.batch = slab.batch,
           .cache = pass.cache,
           .heads = {.heads = heads, .shared_heads = heads},
           .qkv = qkv,
-          .rotation = slab.rotation};
+          .rotation = slab.rotation,
+          .short_size = slab.rotation.columns < pass.cache.layout.head_size ? slab.rotation.columns : 0};
 }
 
 }  // namespace

@@ -45,7 +45,7 @@ struct Block {
 
 // Softmax attention over some of the keys, not yet divided by its total.
 struct Partial {
-  Matrix<float> values;  // [queries, head_size]
+  Matrix<float> values;  // [queries, head_size]; past a short head's columns they mean nothing
   float* peaks;          // the largest score, which the weights are relative to
   float* totals;         // of the weights; 0 if no key was seen
 };
@@ -66,7 +66,7 @@ Bf16* Values(const Attention& op, const Block& block, int position) {
 
 // `work` has room for a head.
 void NormAndRotate(const Attention& op, int row, int column, const float* norm, float* work, Bf16* to) {
-  const int size = op.cache.layout.head_size, pairs = op.rotation.columns / 2;
+  const int size = op.HeadColumns(), pairs = op.rotation.columns / 2;
   Convert(op.qkv[row] + column, size, work);
   if (norm != nullptr) RmsNorm(work, size, norm, op.epsilon, work);
   for (int i = 0; i < pairs; i += kLanes) {
@@ -94,7 +94,7 @@ void StoreValue(const Bf16* value, int size, int token, bool keep_partner, Bf16*
 
 // The block's rows lie in one page.
 void Append(const Attention& op, const Block& block, Scratch& scratch) {
-  const int size = op.cache.layout.head_size;
+  const int size = op.HeadColumns();
   const int key_column = (op.heads.heads * (op.gated ? 2 : 1) + block.kv_head) * size;
   const int value_column = key_column + op.heads.shared_heads * size;
   float* work = scratch.Take<float>(size);
@@ -110,7 +110,7 @@ void Append(const Attention& op, const Block& block, Scratch& scratch) {
 }
 
 Matrix<Bf16> MakeQueries(const Attention& op, const Block& block, Scratch& scratch) {
-  const int size = op.cache.layout.head_size;
+  const int size = op.HeadColumns();
   const Matrix<Bf16> queries = scratch.Take<Bf16>(block.queries(), size);
   float* work = scratch.Take<float>(size);
   for (int i = 0; i < queries.rows; ++i) {
@@ -153,7 +153,7 @@ class Attender {
         weights_(scratch.Take<Bf16>(block.queries(), kSpanKeys)) {}
 
   void Attend(int span, const Partial& to) const {
-    const int size = op_.cache.layout.head_size, first = span * kSpanKeys;
+    const int size = op_.HeadColumns(), first = span * kSpanKeys;
     const int seen = block_.keys, end = std::min(first + kSpanKeys, seen);
     const int64_t half_bytes = op_.cache.layout.KvHeadBytes() / 2;
 
@@ -166,7 +166,7 @@ class Attender {
            .upcoming = {next < end ? Keys(op_, block_, next) : Values(op_, block_, first), half_bytes}});
     }
 
-    const float scale = 1 / std::sqrt(static_cast<float>(size));
+    const float scale = 1 / std::sqrt(static_cast<float>(op_.cache.layout.head_size));
     for (int i = 0; i < queries_.rows; ++i) {
       const int last = std::min(op_.KeysEnd(block_.position + i / block_.heads), end);
       Weigh(scores_[i], std::max(op_.first_key - first, 0), last - first, scale, weights_[i], to.peaks[i],
@@ -180,11 +180,12 @@ class Attender {
         upcoming = {next < end ? Values(op_, block_, next) : Keys(op_, block_, next), half_bytes};
       const Bf16* values = Values(op_, block_, key);
       for (int d = 0; d < size; d += kPanelWidth) {
-        MultiplyPanel({.in = weights_.Columns(key - first, count),
-                       .panel = values + d * kPageTokens,
-                       .sums = to.values.Columns(d, kPanelWidth),
-                       .accumulate = key > first,
-                       .upcoming = upcoming.data ? upcoming.Part(d, kPanelWidth, size) : upcoming});
+        MultiplyPanel(
+            {.in = weights_.Columns(key - first, count),
+             .panel = values + d * kPageTokens,
+             .sums = to.values.Columns(d, kPanelWidth),
+             .accumulate = key > first,
+             .upcoming = upcoming.data ? upcoming.Part(d, kPanelWidth, to.values.columns) : upcoming});
       }
     }
   }
@@ -213,7 +214,7 @@ void Fold(const Partial& next, const Partial& sum) {
 }
 
 void WriteOut(const Attention& op, const Block& block, const Partial& sum) {
-  const int size = op.cache.layout.head_size;
+  const int size = op.HeadColumns();
   for (int i = 0; i < block.queries(); ++i) {
     const int row = block.first_row + i / block.heads, column = (block.first_head + i % block.heads) * size;
     Bf16* out = op.out[row] + column;

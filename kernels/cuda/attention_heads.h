@@ -23,6 +23,11 @@ void WithHeadSize(const Attention& op, Visit visit) {
   visit(std::integral_constant<int, 256>());
 }
 
+template <int kSize>
+__device__ int HeadColumns(const Attention& op) {
+  return kSize == 128 ? op.HeadColumns() : kSize;
+}
+
 // One head's part of a page.
 template <int kSize>
 struct KvPage {
@@ -52,8 +57,13 @@ class HeadRotator {
   }
 
   // `head` counts through the whole row.
+  __device__ uint4 Read(int row, int head) const {
+    const int columns = HeadColumns<kSize>(op_), column = Piece() * kPiece;
+    return column < columns ? Load<uint4>(op_.qkv[row] + head * columns + column) : uint4{};
+  }
+
   __device__ Input Fetch(int row, int head) const {
-    Input input = {Load<uint4>(op_.qkv[row] + head * kSize + Piece() * kPiece)};
+    Input input = {Read(row, head)};
     if (Piece() < 2 * Half()) {
       const float* cosines = op_.rotation[row] + (Piece() < Half() ? Piece() : Piece() - Half()) * kPiece;
       LoadFloats(input.cosines, cosines);
@@ -94,7 +104,7 @@ __device__ __forceinline__ void AppendRow(const Attention& op, const HeadRotator
   const int key = (op.gated ? 2 : 1) * op.heads.heads + kv_head, piece = rotator.Piece();
   const int position = segment.position + row - segment.first_row;
   const int page = op.cache.kv_pages[segment.slot][position / kPageTokens];
-  const auto value = Load<uint4>(op.qkv[row] + (key + op.heads.shared_heads) * kSize + piece * kPiece);
+  const uint4 value = rotator.Read(row, key + op.heads.shared_heads);
   const uint4 rotated = rotator.Finish(rotator.Fetch(row, key));
   auto& to = KvPage<kSize>::In(op, page, kv_head);
   to.keys.Piece(position % kPageTokens, piece) = rotated;

@@ -19,6 +19,11 @@ __global__ void __launch_bounds__(kAppendThreads) AppendKv(const __grid_constant
   AppendRow(op, rotator, op.batch.segments[op.batch.segment_of_row[row]], row, blockIdx.y);
 }
 
+// For the towers' heads of 72.
+constexpr int kShortSize = 96;
+template <int kSize, int kWarps>
+using ShortWalk = WarpgroupWalk<kSize, kWarps, kShortSize>;
+
 // What WarpgroupWalk does, for other GPUs.
 template <int kSize, int kWarps>
 class WarpWalk {
@@ -64,7 +69,7 @@ __device__ __forceinline__ void WriteOutputs(const Attention& op, RunningSoftmax
 
   constexpr int kLanes = kSize / kPiece, kAtOnce = kWarpSize / kLanes, kRounds = kTileSize / kAtOnce;
   const int piece = Lane() % kLanes, first = Warp() * kTileSize + Lane() / kLanes;
-  const int column = head * kSize + piece * kPiece;
+  const int columns = HeadColumns<kSize>(op), column = head * columns + piece * kPiece;
   uint4 gates[kRounds];
 #pragma unroll
   for (int i = 0; i < kRounds; ++i) {
@@ -79,7 +84,7 @@ __device__ __forceinline__ void WriteOutputs(const Attention& op, RunningSoftmax
     UnpackPiece(gate, gates[i]);
 #pragma unroll
     for (int j = 0; j < kPiece; ++j) x[j] *= op.gated ? Sigmoid(gate[j]) : 1;
-    if (row < rows) Store(op.out[first_row + row] + column, PackPiece(x));
+    if (row < rows && piece * kPiece < columns) Store(op.out[first_row + row] + column, PackPiece(x));
   }
 }
 
@@ -148,6 +153,7 @@ void Enqueue(const Attention& op, Stream& stream) {
   if (op.out.columns > 0 && op.batch.phase == Phase::kDecode) return EnqueueAttentionDecode(op, stream);
   if (op.all_keys == 0) EnqueueAppend(op, stream);
   if (op.out.columns == 0) return;
+  if (stream.gpu().hopper && op.short_size == kShortSize) return EnqueueBlocks<128, ShortWalk>(op, stream);
   WithHeadSize(op, [&](auto size) {
     stream.gpu().hopper ? EnqueueBlocks<size, WarpgroupWalk>(op, stream)
                         : EnqueueBlocks<size, WarpWalk>(op, stream);

@@ -13,7 +13,8 @@
 
 namespace mekong::kernels::cuda {
 
-template <int kSize, int kWarps>
+// Queries and keys are zero from column kUsed on.
+template <int kSize, int kWarps, int kUsed = kSize>
 class WarpgroupWalk {
  public:
   struct Memory {
@@ -108,7 +109,7 @@ class WarpgroupWalk {
   // Also closes the group of products.
   __device__ __forceinline__ void StartScores(int group, int page, SumTile (&scores)[kPageTiles]) const {
 #pragma unroll
-    for (int i = 0; i < kSizeTiles; ++i) {
+    for (int i = 0; i < kUsed / kTileSize; ++i) {
       WarpgroupMma(Sums<kPageTiles>(scores), shared_.queries.Descriptor(group * kGroupTiles, i),
                    Staged(page).keys.Descriptor(0, i));
     }

@@ -229,6 +229,31 @@ TEST_F(BidirectionalAttentionTest, EveryRowSeesEveryKeyInAnyCuts) {
   }
 }
 
+TEST_F(BidirectionalAttentionTest, ShortHeadsCountAsPaddedWithZeros) {
+  constexpr int kTokens = 140, kSize = 128, kShort = 96;
+  Start({.heads = {2, 2, 1, 0},
+         .head_size = kSize,
+         .gated = false,
+         .rotated_pairs = kShort / 2,
+         .causal = false},
+        1, kTokens, /*normed=*/false);
+  const auto pad = [](Rows rows) {
+    for (auto& row : rows) {
+      for (int end = row.size(); end > 0; end -= kShort) row.insert(row.begin() + end, kSize - kShort, 0);
+    }
+    return rows;
+  };
+  const Rows sequence = RandomRows(kTokens, 6 * kShort);
+  const std::vector<Piece> pieces = {{0, &sequence, 0, kTokens}};
+  Attention op = AppendOnly(Phase::kPrefill, pieces);
+  op.short_size = kShort;
+  RunOp(op);
+  op.all_keys = kTokens;
+  op.out = Poisoned<Bf16>(kTokens, 2 * kShort);
+  RunOp(op);
+  EXPECT_LT(Error(pad(Outputs(op.out, pieces)[0]), pad(sequence)), kTolerance);
+}
+
 INSTANTIATE_TEST_SUITE_P(, AttentionTest, testing::Values(Phase::kPrefill, Phase::kDecode),
                          testing::PrintToStringParamName());
 
