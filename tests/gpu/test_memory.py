@@ -1,14 +1,18 @@
 """The server's real sizing at full size, on a stand-in GPU that checks each allocation and launch but runs none."""
 
+import json
+import os
 import re
+import subprocess
 from dataclasses import replace
 
 import pytest
 
+from tests.gpu.check import PROGRAMS
 from tests.gpu.memory_checkpoint import checkpoint_in_memory
-from tests.gpu.shapes import QWEN_27B_FP8
+from tests.gpu.shapes import QWEN_27B_FP8, QWEN_35B_FP8
 from tests.gpu.test_models import WORKERS
-from tests.support.checkpoints import QWEN_0_8B
+from tests.support.checkpoints import QWEN_0_8B, config
 from tests.support.cluster import metrics
 from tests.support.server import Server
 
@@ -40,3 +44,16 @@ def test_too_little_memory_for_the_buffers_names_limits_that_fit():
         flags = re.search(r"(--max-prefill-tokens .*) would fit", str(refusal.value))[1].split()
         with serve(folder, 1.5, *flags) as server:
             assert server.generate(tokens=range(100), max_tokens=1).usage.completion_tokens == 1
+
+
+def test_full_size_steps_keep_to_the_launch_limits_and_send_what_the_docs_say(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(config(QWEN_35B_FP8)))
+    command = [PROGRAMS / "fiber_benchmark", f"--model={tmp_path}", "--tp=8", "--repeats=1"]
+    output = subprocess.check_output(command, env=os.environ | {"MEKONG_FIBERS_HOLLOW_GIB": "78"})
+    steps = {row["tokens"]: row for row in map(json.loads, output.splitlines()) if row["op"] == "Step"}
+    assert sorted(steps) == [1, 16, 64, 256, 8192]
+    reductions, row_bytes = 1 + 2 * 40, 2 * 2048
+    assert steps[64]["collectives"] == reductions + 1
+    assert steps[64]["received"] == pytest.approx(reductions * 7 * 64 * row_bytes, rel=0.01)
+    assert steps[8192]["collectives"] == 2 * reductions + 1
+    assert steps[8192]["received"] == pytest.approx(2 * reductions * 7 * 8192 / 8 * row_bytes, rel=0.01)
