@@ -3,8 +3,6 @@
 
 namespace {
 
-[[gnu::constructor]] void KeepToAvx2() {
-  hwy::DisableTargets(HWY_AVX2 - 1);
-}  // better targets have lower bits
+[[gnu::constructor]] void KeepToAvx2() { hwy::SetSupportedTargetsForTest(HWY_AVX2); }
 
 }  // namespace

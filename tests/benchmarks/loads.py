@@ -21,6 +21,8 @@ from tests.support.server import MEKONG, user
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 PROSE = "\n".join(topics.values())  # Python's manual: English with some code
 
+type Arrivals = list[list[tuple[float, int]]]  # for each stream, times with the tokens until then
+
 
 class Pass(NamedTuple):
     """Of the model, as floor.cc reads it: each sequence runs `rows` tokens from `position` on."""
@@ -88,7 +90,10 @@ class Decode(Load):
         return {"prompt": random_prompt(self.context, stream) + [256], "ignore_eos": True, "seed": stream}
 
     def __call__(self, engine: Engine, turn: int) -> Sample:
-        arrivals: list[list[tuple[float, int]]] = [[] for _ in range(self.streams)]
+        return self.sample(seconds_a_token(self.run(engine)))
+
+    def run(self, engine: Engine) -> Arrivals:
+        arrivals: Arrivals = [[] for _ in range(self.streams)]
         # The first streams go on until the last has had its turn.
         limit = {"max_tokens": 1 + self.tokens + 2 * (self.streams - 1)}
 
@@ -103,7 +108,7 @@ class Decode(Load):
             list(pool.map(read, range(self.streams)))
         if self.streams > 1:
             engine.await_idle()
-        return self.sample(seconds_a_token(arrivals))
+        return arrivals
 
     def sample(self, seconds: float) -> Sample:
         return Sample(seconds, self.streams, (Pass(self.streams, 1, self.context + self.tokens // 2),))
@@ -112,13 +117,25 @@ class Decode(Load):
         return ["-p", "0", "-n", str(self.tokens)]
 
 
-def seconds_a_token(arrivals: list[list[tuple[float, int]]]) -> float:
-    """Over the span in which every stream ran. Each has its times, with the tokens until then."""
+def seconds_a_token(arrivals: Arrivals) -> float:
+    """Over the span in which every stream ran."""
     start, end = max(own[0][0] for own in arrivals), min(own[-1][0] for own in arrivals)
     spans = [[event for event in own if start <= event[0] <= end] for own in arrivals]
     if any(len(span) < 2 for span in spans):
         raise RuntimeError("the streams did not all run at once")
     return 1 / statistics.mean((span[-1][1] - span[0][1]) / (span[-1][0] - span[0][0]) for span in spans)
+
+
+@dataclass(frozen=True)
+class Burst(Decode):
+    """Until the last of many requests has its first token, while the others stream."""
+
+    tokens: int = 0
+
+    def __call__(self, engine: Engine, turn: int) -> Sample:
+        start, length = time.perf_counter(), self.context + 1
+        seconds = max(own[0][0] for own in self.run(engine)) - start
+        return Sample(seconds, self.streams * length, (Pass(self.streams, length, 0),))
 
 
 @dataclass(frozen=True)

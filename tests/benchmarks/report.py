@@ -12,7 +12,7 @@ TABLES = {
     "Formats": "Prefill reads 512 tokens; decode is one stream.",
     "MoE": "",
     "Prompts": "To the first token.",
-    "Streams": "The time is a step's, and the rate that of all streams together.",
+    "Streams": "The time is a step's; for prompts at once, of 17 tokens each, it runs to the last one's first token.",
     "Features": "",
     "Demo": "Whole requests, by token. The drafts are a trained head's. The model fits in the cache: it has no floor.",
     "Interfaces": "The peer has only HTTP.",

@@ -37,8 +37,8 @@ def of_a_model(table: str, name: str, setup: Setup, label: str = "") -> Iterator
 
 
 def streams(table: str, name: str, setup: Setup, count: int) -> Row:
-    load = Decode(count, tokens=16 if count <= 16 else 8)
-    return Row(table, f"{name}, {count} streams", replace(setup, streams=count, context=256), load)
+    setup = replace(setup, streams=count, context=256)
+    return Row(table, f"{name}, {count} streams", setup, Decode(count, tokens=16), rounds=3 if count < 64 else 1)
 
 
 def formats(base: Setup) -> Iterator[Row]:
@@ -96,6 +96,7 @@ def all_rows(threads: list[int]) -> Iterator[Row]:
     yield from experts(base)
     for count in 3, 16, 64:
         yield streams("Streams", "BF16", base, count)
+    yield Row("Streams", "BF16, 64 prompts at once", replace(base, streams=64, context=256), loads.Burst(64), rounds=1)
     yield streams("Streams", "Q4_K_M", both["Q4_K_M"], 16)
     yield from features(base)
     demo = replace(base, model="demo-BF16.gguf", context=1024)
