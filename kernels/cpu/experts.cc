@@ -86,9 +86,11 @@ class Networks {
  public:
   explicit Networks(Context& context) : context_(context) {}
 
-  void Add(Matrix<const Bf16> in, const Weight& up, const Weight& down, int matrix, Matrix<float> out) {
-    const Matrix<Bf16> hidden = context_.shared().Take<Bf16>(in.rows, up.shape.outputs());
-    ups_.push_back({in, up, matrix, hidden});
+  // `rows` is as in Product.
+  void Add(Matrix<const Bf16> in, const int* rows, const Weight& up, const Weight& down, int matrix,
+           Matrix<float> out) {
+    const Matrix<Bf16> hidden = context_.shared().Take<Bf16>(out.rows, up.shape.outputs());
+    ups_.push_back({.in = in, .weight = up, .matrix = matrix, .out = hidden, .rows = rows});
     downs_.push_back({hidden, down, matrix, out});
   }
   void Run(Phase phase) {
@@ -111,21 +113,19 @@ void Run(const Experts& op, Context& context) {
   context.ParallelFor(rows, [&](int row, Scratch&) { routes[row] = Choose(op, op.router[row]); });
   const std::vector<int> starts = SortByExpert(routes, op.up.shape.count);
 
-  const Matrix<Bf16> sorted = scratch.Take<Bf16>(starts.back(), op.in.columns);
-  context.ParallelFor(rows, [&](int row, Scratch&) {
-    for (const int place : std::span(routes[row].places, routes[row].count)) {
-      std::copy_n(op.in[row], op.in.columns, sorted[place]);
-    }
-  });
+  int* sorted = scratch.Take<int>(starts.back());
+  for (int row = 0; row < rows; ++row) {
+    for (const int place : std::span(routes[row].places, routes[row].count)) sorted[place] = row;
+  }
 
   const bool has_shared = op.shared_up.shape.rows > 0 && op.shared_up.shape.count > 0;
-  const Matrix<float> routed = scratch.Take<float>(sorted.rows, columns);
+  const Matrix<float> routed = scratch.Take<float>(starts.back(), columns);
   const Matrix<float> shared = scratch.Take<float>(rows, columns);
   Networks networks(context);
-  if (has_shared) networks.Add(op.in, op.shared_up, op.shared_down, 0, shared);
+  if (has_shared) networks.Add(op.in, nullptr, op.shared_up, op.shared_down, 0, shared);
   for (int expert = 0; expert < op.up.shape.count; ++expert) {
     const int first = starts[expert], count = starts[expert + 1] - first;
-    if (count > 0) networks.Add(sorted.Rows(first, count), op.up, op.down, expert, routed.Rows(first, count));
+    if (count > 0) networks.Add(op.in, sorted + first, op.up, op.down, expert, routed.Rows(first, count));
   }
   networks.Run(op.phase);
 

@@ -8,27 +8,24 @@
 
 #include <cstdint>
 
+#include "kernels/cpu/byte_dots-inl.h"
 #include "kernels/cpu/integer_panel.h"
-#include "kernels/cpu/vectors-inl.h"
 #include "kernels/weight_format.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace mekong::kernels::cpu::HWY_NAMESPACE {
 
-inline constexpr hn::ScalableTag<uint8_t> kU8;
-inline constexpr hn::ScalableTag<int32_t> kI32;
-using Bytes = hn::Vec<decltype(kU8)>;
-using Ints = hn::Vec<decltype(kI32)>;
-
+// Of quad `even + next` of a group. Only `next` need be a constant.
 template <Codes kCodes>
-HWY_INLINE Bytes LevelsOfQuad(const uint32_t* group, int quad) {
+HWY_INLINE Bytes LevelsOfQuad(const uint32_t* group, size_t even, size_t next) {
   constexpr int kBits = WeightFormat{kCodes}.bits();
-  const Field low = LowField(kBits, quad);
-  auto codes = hn::Load(kU32, group + low.line * kPanelWidth);
+  const Field low = LowField(kBits, next);
+  const uint32_t* from = group + size_t{kPanelWidth} * LowField(kBits, even).line;
+  auto codes = hn::Load(kU32, from + low.line * kPanelWidth);
   if (low.shift != 0) codes = hn::ShiftRight<4>(codes);
   if (kBits != 8) codes = codes & hn::Set(kU32, low.mask);
   if constexpr (kBits % 4 != 0) {
-    const Field high = HighField(kBits, quad);
+    const Field high = HighField(kBits, even + next);
     auto bits = hn::Load(kU32, group + high.line * kPanelWidth);
     bits =
         high.shift < 4 ? hn::ShiftLeftSame(bits, 4 - high.shift) : hn::ShiftRightSame(bits, high.shift - 4);

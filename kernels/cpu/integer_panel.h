@@ -24,18 +24,18 @@ inline constexpr int kSliceGroups = kSliceColumns / kGroupColumns;
 
 // Some bits of each code of a quad.
 struct Field {
-  int line;
-  int shift;
+  uint32_t line;
+  uint32_t shift;
   uint32_t mask;  // once shifted down
 };
 
-constexpr Field LowField(int bits, int quad) {
+constexpr Field LowField(int bits, uint32_t quad) {
   if (bits == 8) return {quad, 0, 0xffffffff};
   return {quad / 2 + (bits == 6 ? quad / 4 : 0), quad % 2 * 4, 0x0f0f0f0f};
 }
 
 // Of codes of 5 or 6 bits.
-constexpr Field HighField(int bits, int quad) {
+constexpr Field HighField(int bits, uint32_t quad) {
   return bits == 5 ? Field{4, quad, 0x01010101} : Field{quad / 4 * 3 + 2, quad % 4 * 2, 0x03030303};
 }
 

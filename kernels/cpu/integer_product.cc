@@ -9,19 +9,12 @@
 #define HWY_TARGET_INCLUDE "kernels/cpu/integer_product.cc"
 #include "hwy/foreach_target.h"
 // After foreach_target.h.
+#include "kernels/cpu/byte_dots-inl.h"
 #include "kernels/cpu/integer_decoders-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace mekong::kernels::cpu::HWY_NAMESPACE {
 namespace {
-
-constexpr hn::ScalableTag<int8_t> kI8;
-constexpr hn::ScalableTag<int16_t> kI16;
-
-constexpr int kCacheLine = 64;
-
-// Whether one instruction adds four products of bytes to a sum.
-constexpr bool kHasDots = HWY_ARCH_X86 ? HWY_TARGET <= HWY_AVX3_DL : HWY_TARGET == HWY_NEON_BF16;
 
 // A few rows of one slice.
 struct Tile {
@@ -30,183 +23,150 @@ struct Tile {
   const SliceScales* scales;
   int spans;
   int biases;  // how many
+  bool rescale;
   float* sums;
   const std::byte* fetch;
-  int fetches_per_span;  // cache lines
+  int fetch_per_span;  // bytes
 };
 
 // What a tile's code is made for.
 struct Kind {
   Codes codes;
-  int span = kGroupColumns;  // columns of one dot product
-  bool power_of_two = false;
-  bool many = false;  // one of many tiles, whose codes are levels. It has registers for its sums
+  int span = kGroupColumns;   // columns of one dot product
+  bool power_of_two = false;  // it counts on such scales, and gives the same bits as a tile that does not
+  bool many = false;          // it is one of many, with nothing to decode and so with registers for its sums
 
-  constexpr int lines() const { return WeightFormat{codes}.bits() * span / kGroupColumns; }  // of a span
-  constexpr int level_bits() const { return codes == Codes::kTable4 ? 8 : WeightFormat{codes}.bits(); }
+  constexpr int bits() const { return WeightFormat{codes}.bits(); }
+  constexpr int level_bits() const { return codes == Codes::kTable4 ? 8 : bits(); }
   constexpr int most_rows() const { return many ? 3 : kHasDots ? 6 : 4; }
+  // Short loops keep the prefetches evenly paced, and plain additions in their order and in registers. Codes
+  // with higher bits are unrolled, for their shifts to be constants.
+  constexpr int unrolled_quads() const { return kHasDots && (many || bits() % 4 != 0) ? span / 4 : 2; }
 };
 
 // Vectors of outputs that a tile takes at a time. Zen 5 loses a sixth of its rate with more than 12 sums.
 constexpr int TileVectors(int rows) { return rows <= (HWY_REGISTERS == 32 ? 3 : 1) ? 4 : 2; }
 
-template <int kRows, int kVectors, class Visit>
+template <int kRows, class Visit>
 HWY_INLINE void ForEachSum(Visit visit) {
+  constexpr int kVectors = TileVectors(kRows);
   HWY_UNROLL(8) for (int row = 0; row < kRows; ++row) {
     HWY_UNROLL(4) for (int i = 0; i < kVectors; ++i) visit(row, i);
   }
 }
 
-// The dot product of some quads of levels and of inputs, for a vector of outputs.
-template <int kLevelBits, bool kNative = kHasDots>
-class Dots {
- public:
-  HWY_INLINE void Start(Ints start) { sum_ = start; }
-  template <class Values>
-  HWY_INLINE void Add(Bytes levels, Values values, bool /*second*/) {
-    sum_ = hn::SumOfMulQuadAccumulate(kI32, levels, values, sum_);
-  }
-  HWY_INLINE Ints Sum(Ints /*start*/) const { return sum_; }
-
- private:
-  Ints sum_;
-};
-
-// Pairs of products are summed in 16 bits for as long as they cannot overflow: a whole group with levels of 4
-// bits, and two quads with up to 6. Levels of 8 bits would at once, so their middle is taken off first, and
-// their signs move to the inputs.
-template <int kLevelBits>
-class Dots<kLevelBits, false> {
- public:
-  HWY_INLINE void Start(Ints /*start*/) {
-    pairs_ = hn::Zero(kI16);
-    sum_ = hn::Zero(kI32);
-  }
-  template <class Values>
-  HWY_INLINE void Add(Bytes levels, Values values, bool second) {
-    if constexpr (kLevelBits == 8) {
-      const auto centred = hn::BitCast(kI8, levels ^ hn::Set(kU8, 0x80));
-      levels = hn::BitCast(kU8, hn::Abs(centred));
-      values = hn::IfNegativeThenNegOrUndefIfZero(centred, values);
-    }
-    pairs_ += hn::SatWidenMulPairwiseAdd(kI16, levels, values);
-    if (kLevelBits == 8 || (kLevelBits > 4 && second)) {
-      sum_ += Widened();
-      pairs_ = hn::Zero(kI16);
-    }
-  }
-  HWY_INLINE Ints Sum(Ints start) const {
-    return kLevelBits == 8 ? sum_ : start + (kLevelBits == 4 ? Widened() : sum_);
-  }
-
- private:
-  HWY_INLINE Ints Widened() const { return hn::WidenMulPairwiseAdd(kI32, pairs_, hn::Set(kI16, 1)); }
-
-  hn::Vec<decltype(kI16)> pairs_;
-  Ints sum_;
-};
-
-// Gives `add` the dot product of one span, times the inputs' scale, and then the weights' scale.
-template <Kind kKind, int kRows, int kVectors, class Add>
-HWY_INLINE void MultiplySpan(const Tile& tile, size_t span, size_t output, Add add) {
+// Multiplies one span for a strip of outputs. Calls `fetch` for each two quads, and `add` with the two
+// factors of each term.
+template <Kind kKind, int kRows, class Fetch, class Add>
+HWY_INLINE void MultiplySpan(const Tile& tile, size_t span, size_t output, Fetch fetch, Add add) {
+  constexpr size_t kVectors = TileVectors(kRows), kSpanQuads = kKind.span / 4,
+                   kUnrolled = kKind.unrolled_quads();
   const size_t group = span / (kGroupColumns / kKind.span);
   const auto start = [&](int row) HWY_ATTR {
     const Ints plain = hn::Set(kI32, tile.in[row].starts[span]);
     return kKind.power_of_two ? plain + hn::BitCast(kI32, Splat(tile.in[row].carriers[group])) : plain;
   };
-  Dots<kKind.level_bits()> dots[kRows][kVectors];
-  ForEachSum<kRows, kVectors>([&](int row, int i) HWY_ATTR { dots[row][i].Start(start(row)); });
+  Dots<kKind.level_bits(), !kKind.many> dots[kRows][kVectors];
+  ForEachSum<kRows>([&](int row, int i) HWY_ATTR { dots[row][i].Start(start(row)); });
 
-  const uint32_t* codes = tile.codes + span * kKind.lines() * kPanelWidth + output;
-  // Unrolled, plain additions would be reordered until they no longer fit in registers.
-  constexpr size_t kSpanQuads = kKind.span / 4;
-  HWY_UNROLL(kHasDots ? 4 : 1) for (size_t first = 0; first < kSpanQuads; first += 2) {
-    HWY_UNROLL(2) for (size_t second = 0; second < 2; ++second) {
-      const size_t quad = first | second;
+  const uint32_t* codes =
+      tile.codes + span * (kKind.bits() * kKind.span / kGroupColumns) * kPanelWidth + output;
+  HWY_UNROLL(1) for (size_t first = 0; first < kSpanQuads; first += kUnrolled) {
+    HWY_UNROLL(8) for (size_t next = 0; next < kUnrolled; ++next) {
+      if (next % 2 == 0) fetch();
       Bytes levels[kVectors];
       HWY_UNROLL(4)
-      for (int i = 0; i < kVectors; ++i) levels[i] = LevelsOfQuad<kKind.codes>(codes + i * kLanes, quad);
-      ForEachSum<kRows, kVectors>([&](int row, int i) HWY_ATTR {
-        float word;
-        hwy::CopyBytes<sizeof(word)>(tile.in[row].values + span * kKind.span + quad * 4, &word);
-        dots[row][i].Add(levels[i], hn::BitCast(kI8, Splat(word)), second);
+      for (size_t i = 0; i < kVectors; ++i) levels[i] =
+          LevelsOfQuad<kKind.codes>(codes + i * kLanes, first, next);
+      ForEachSum<kRows>([&](int row, int i) HWY_ATTR {
+        dots[row][i].Add(levels[i], SplatQuad(tile.in[row].values + span * kKind.span + (first + next) * 4),
+                         next % 2);
       });
     }
   }
 
   Floats scales[kVectors];
   HWY_UNROLL(4)
-  for (int i = 0; i < kVectors; ++i) scales[i] = Get(tile.scales->scales[span] + output + i * kLanes);
+  for (size_t i = 0; i < kVectors; ++i) scales[i] = Get(tile.scales->scales[span] + output + i * kLanes);
   HWY_UNROLL(8) for (int row = 0; row < kRows; ++row) {
     const Floats factor =
         Splat(kKind.power_of_two ? tile.in[row].carriers[group] : tile.in[row].scales[group]);
     const Ints first = start(row);
-    HWY_UNROLL(4) for (int i = 0; i < kVectors; ++i) {
+    HWY_UNROLL(4) for (size_t i = 0; i < kVectors; ++i) {
       const Ints dot = dots[row][i].Sum(first);
-      // Both are exact where scales are powers of two.
       add(row, i, kKind.power_of_two ? hn::BitCast(kF32, dot) - factor : hn::ConvertTo(kF32, dot) * factor,
           scales[i]);
     }
   }
 }
 
-template <bool kMany>
-HWY_INLINE void Fetch(const std::byte*& next, int lines) {
-  for (const std::byte* end = next + lines * kCacheLine; next < end; next += 2 * kCacheLine) {
-    __builtin_prefetch(next, 0, kMany ? 2 : 0);
-    __builtin_prefetch(next + kCacheLine, 0, kMany ? 2 : 0);
-  }
-}
-
-// Adds the biases to a strip of outputs, as a small product of the inputs' sums, after whatever `multiply`
-// adds.
-template <int kRows, int kVectors, class Multiply>
-HWY_INLINE void WithBiases(const Tile& tile, size_t output, Multiply multiply) {
-  Floats sums[kRows][kVectors];
+// Takes a strip's sums into registers for `multiply` to add to. Then adds the biases, as a small product of
+// the inputs' sums, and ends the slice.
+template <int kRows, class Multiply>
+HWY_INLINE void CompleteStrip(const Tile& tile, size_t output, Multiply multiply) {
+  Floats sums[kRows][TileVectors(kRows)];
   const auto stored = [&](int row, int i) { return tile.sums + row * kPanelWidth + output + i * kLanes; };
-  ForEachSum<kRows, kVectors>([&](int row, int i) HWY_ATTR { sums[row][i] = Get(stored(row, i)); });
+  ForEachSum<kRows>([&](int row, int i) HWY_ATTR { sums[row][i] = Get(stored(row, i)); });
   multiply(sums);
   for (int group = 0; group < tile.biases; ++group) {
-    ForEachSum<kRows, kVectors>([&](int row, int i) HWY_ATTR {
-      sums[row][i] = hn::MulAdd(Splat(tile.in[row].sums[group]),
-                                Get(tile.scales->biases[group] + output + i * kLanes), sums[row][i]);
+    ForEachSum<kRows>([&](int row, int i) HWY_ATTR {
+      const Floats bias = Get(tile.scales->biases[group] + output + i * kLanes);
+      sums[row][i] = hn::MulAdd(Splat(tile.in[row].sums[group]), bias, sums[row][i]);
     });
   }
-  ForEachSum<kRows, kVectors>([&](int row, int i) HWY_ATTR { Put(sums[row][i], stored(row, i)); });
+  if (tile.rescale)
+    ForEachSum<kRows>([&](int row, int i) HWY_ATTR { sums[row][i] *= Splat(tile.in[row].rescale); });
+  ForEachSum<kRows>([&](int row, int i) HWY_ATTR { Put(sums[row][i], stored(row, i)); });
 }
 
+// Here and below, the tile is copied so that stores cannot reach it.
 template <Kind kKind, int kRows>
+  requires(kKind.many)
 [[gnu::flatten]] void MultiplyTile(const Tile& shared) {
-  constexpr int kVectors = TileVectors(kRows), kStrip = kVectors * kLanes;
-  const Tile tile = shared;  // out of the stores' reach
-  const std::byte* fetch = tile.fetch;
-  if constexpr (kKind.many) {
+  const Tile tile = shared;
+  const std::byte* next = tile.fetch;
+  HWY_UNROLL(1) for (size_t output = 0; output < kPanelWidth; output += TileVectors(kRows) * kLanes) {
+    CompleteStrip<kRows>(tile, output, [&](auto& sums) HWY_ATTR {
+      const auto add = [&](int row, int i, Floats a, Floats b)
+                           HWY_ATTR { sums[row][i] = hn::MulAdd(a, b, sums[row][i]); };
+      for (int span = 0; span < tile.spans; ++span) {
+        for (; next < tile.fetch + (span + 1) * tile.fetch_per_span; next += kCacheLine)
+          __builtin_prefetch(next);
+        MultiplySpan<kKind, kRows>(tile, span, output, [] {}, add);
+      }
+    });
+  }
+}
+
+template <int kRows>
+[[gnu::flatten, gnu::noinline]] void CompleteTile(const Tile& shared) {
+  const Tile tile = shared;
+  for (size_t output = 0; output < kPanelWidth; output += TileVectors(kRows) * kLanes) {
+    CompleteStrip<kRows>(tile, output, [](auto&) {});
+  }
+}
+
+// Reads the codes in order, and decodes them in registers.
+template <Kind kKind, int kRows>
+  requires(!kKind.many)
+[[gnu::flatten]] void MultiplyTile(const Tile& shared) {
+  constexpr int kStrip = TileVectors(kRows) * kLanes;
+  // Enough for a lone tile to fetch every cache line of its codes and of their scales.
+  constexpr int kFetches = DivideUp((kKind.bits() + 1) * kStrip, kPanelWidth);
+  const Tile tile = shared;
+  for (int span = 0; span < tile.spans; ++span) {
+    const std::byte* next = tile.fetch + span * tile.fetch_per_span;
+    const auto fetch = [&] {
+      HWY_UNROLL(9) for (int i = 0; i < kFetches; ++i, next += kCacheLine) __builtin_prefetch(next);
+    };
     HWY_UNROLL(1) for (size_t output = 0; output < kPanelWidth; output += kStrip) {
-      WithBiases<kRows, kVectors>(tile, output, [&](auto& sums) HWY_ATTR {
-        for (int span = 0; span < tile.spans; ++span) {
-          if (output == 0) Fetch<true>(fetch, tile.fetches_per_span);
-          MultiplySpan<kKind, kRows, kVectors>(tile, span, output,
-                                               [&](int row, int i, Floats a, Floats b) HWY_ATTR {
-                                                 sums[row][i] = hn::MulAdd(a, b, sums[row][i]);
-                                               });
-        }
+      MultiplySpan<kKind, kRows>(tile, span, output, fetch, [&](int row, int i, Floats a, Floats b) HWY_ATTR {
+        float* sum = tile.sums + row * kPanelWidth + output + i * kLanes;
+        Put(hn::MulAdd(a, b, Get(sum)), sum);
       });
     }
-  } else {
-    for (int span = 0; span < tile.spans; ++span) {
-      Fetch<false>(fetch, tile.fetches_per_span);
-      HWY_UNROLL(1) for (size_t output = 0; output < kPanelWidth; output += kStrip) {
-        MultiplySpan<kKind, kRows, kVectors>(
-            tile, span, output, [&](int row, int i, Floats a, Floats b) HWY_ATTR {
-              float* sum = tile.sums + row * kPanelWidth + output + i * kLanes;
-              Put(hn::MulAdd(a, b, Get(sum)), sum);
-            });
-      }
-    }
-    for (size_t output = 0; tile.biases > 0 && output < kPanelWidth; output += kStrip) {
-      WithBiases<kRows, kVectors>(tile, output, [](auto&) {});
-    }
   }
+  if (tile.biases > 0 || tile.rescale) CompleteTile<kRows>(shared);
 }
 
 template <Codes kCodes>
@@ -215,7 +175,7 @@ void Widen(const uint32_t* codes, int groups, uint32_t* levels) {
     for (int output = 0; output < kPanelWidth; output += kLanes) {
       Bytes quads[kQuads];
       HWY_UNROLL(8)
-      for (int quad = 0; quad < kQuads; ++quad) quads[quad] = LevelsOfQuad<kCodes>(codes + output, quad);
+      for (int quad = 0; quad < kQuads; ++quad) quads[quad] = LevelsOfQuad<kCodes>(codes + output, 0, quad);
       HWY_UNROLL(8) for (int quad = 0; quad < kQuads; ++quad) {
         hn::Store(hn::BitCast(kU32, quads[quad]), kU32, levels + quad * kPanelWidth + output);
       }
@@ -246,24 +206,29 @@ Method MethodFor(int rows, bool power_of_two) {
               kCodes == Codes::kInt8 ? nullptr : Widen<kCodes>};
     }
   }
+  // The prefill of experts, which get few rows each.
+  if constexpr (kHasDots && kCodes == Codes::kInt4) {
+    if (power_of_two) return {kTiles<Kind{kCodes, kSpan, true}>};
+  }
   return {kTiles<Kind{kCodes, kSpan}>};
 }
 
 Method MethodFor(const IntegerProduct& product) {
   using enum Codes;
-  static constexpr Method (*kByCodes[])(int, bool) = {MethodFor<kInt4, 13>, MethodFor<kInt5, 13>,
-                                                      MethodFor<kInt6, 13, 16>, MethodFor<kInt8, 13>,
-                                                      MethodFor<kTable4, 13>};
+  static constexpr Method (*kByCodes[])(int, bool) = {MethodFor<kInt4, 48>, MethodFor<kInt5, 13>,
+                                                      MethodFor<kInt6, 13, 16>, MethodFor<kInt8, 7>,
+                                                      MethodFor<kTable4, 24>};
   return kByCodes[static_cast<int>(product.format.codes) - static_cast<int>(kInt4)](
       product.in.columns, ScalesByPowersOfTwo(product.format, product.phase));
 }
 
 void MultiplySlices(const IntegerProduct& product, absl::FunctionRef<void(int, int)> done) {
-  constexpr int kLookAhead = 4 << 10, kTilesPerCall = 4;
+  constexpr int kLookAhead = 10 << 10, kTilesPerCall = 4;
   const WeightFormat format = product.format;
   const Method method = MethodFor(product);
   const int rows = product.in.columns, tiles = DivideUp<int>(rows, method.tiles.size());
   const int fewest = rows / tiles, with_more = rows % tiles;
+  const int64_t look_ahead = kLookAhead + (tiles > 1 ? IntegerPanelBytes(format, kSliceColumns) : 0);
   SliceScales scales;
   alignas(64) uint32_t levels[kSliceGroups * kQuads * kPanelWidth];
   const std::byte* slice = product.panel;
@@ -277,10 +242,10 @@ void MultiplySlices(const IntegerProduct& product, absl::FunctionRef<void(int, i
                  .scales = &scales,
                  .spans = spans,
                  .biases = HasBiases(format.scaling) ? DivideUp(columns, format.group()) : 0,
+                 .rescale = ScalesByPowersOfTwo(format, product.phase),
                  .sums = product.sums,
-                 .fetch = slice + kLookAhead + (tiles > 1 ? bytes : bytes / spans),
-                 .fetches_per_span = 2 * DivideUp(bytes, 2 * kCacheLine * tiles * spans)};
-    const std::byte* const fetch_end = tile.fetch + bytes;
+                 .fetch = product.stream.Ahead(slice, look_ahead),
+                 .fetch_per_span = DivideUp(bytes, tiles * spans)};
     DecodeScales(format, words, columns, scales);
     if (method.widen != nullptr) {
       method.widen(tile.codes, columns / kGroupColumns, levels);
@@ -292,8 +257,7 @@ void MultiplySlices(const IntegerProduct& product, absl::FunctionRef<void(int, i
       method.tiles[count - 1](tile);
       tile.in += count;
       tile.sums += count * kPanelWidth;
-      tile.fetch += tile.fetches_per_span * spans * kCacheLine;
-      if (tile.fetch >= fetch_end) tile.fetches_per_span = 0;
+      tile.fetch += tile.fetch_per_span * spans;
       row += count;
       if (column + columns == product.columns && (row == rows || (i + 1) % kTilesPerCall == 0)) {
         done(reported, row - reported);

@@ -18,8 +18,9 @@ struct IntegerProduct {
   WeightFormat format;
   int columns;                    // not 0
   Matrix<const RoundedSlice> in;  // [slices, rows]
-  const std::byte* panel;         // what follows it in memory is fetched too
-  float* sums;                    // [rows, kPanelWidth]
+  const std::byte* panel;
+  Stream stream;
+  float* sums;  // [rows, kPanelWidth]
 };
 
 // Calls `done` for some rows at a time, as their sums are complete.

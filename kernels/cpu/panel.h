@@ -23,6 +23,8 @@ constexpr int64_t CodeIndex(int64_t depth, int output) {
   return PanelIndex(depth / 4 * 2 + depth % 2, output) * 2 + depth / 2 % 2;
 }
 
+inline constexpr int kCacheLine = 64;
+
 // Memory that is needed next, to be fetched at an even pace while the present work goes on.
 struct Upcoming {
   const void* data = nullptr;
@@ -31,6 +33,16 @@ struct Upcoming {
   // The share of work items `first` to `first + count`, of `total`.
   Upcoming Part(int first, int count, int total) const {
     return {static_cast<const std::byte*>(data) + bytes * first / total, bytes * count / total};
+  }
+};
+
+// Weights are read in order up to `end`, and after that from `then`.
+struct Stream {
+  const std::byte* end;
+  const std::byte* then;
+
+  const std::byte* Ahead(const std::byte* at, int64_t bytes) const {
+    return bytes < end - at ? at + bytes : then + (bytes - (end - at));
   }
 };
 

@@ -1,6 +1,8 @@
 #include "kernels/cpu/products.h"
 
 #include <algorithm>
+#include <atomic>
+#include <memory>
 
 #include "kernels/cpu/integer_product.h"
 #include "kernels/cpu/packed_weight.h"
@@ -14,6 +16,23 @@
 #include "hwy/foreach_target.h"
 // After foreach_target.h.
 #include "kernels/cpu/vectors-inl.h"
+
+#ifndef MEKONG_KERNELS_CPU_PRODUCTS_CC_TYPES
+#define MEKONG_KERNELS_CPU_PRODUCTS_CC_TYPES
+namespace mekong::kernels::cpu {
+namespace {
+
+// Some rows of a product. A thread keeps them in its caches, and streams panel after panel past them.
+struct Block {
+  Product product;  // of these rows alone
+  Phase phase;
+  Matrix<const RoundedSlice> rounded;  // the input, if the weights are integers
+  Stream stream;
+};
+
+}  // namespace
+}  // namespace mekong::kernels::cpu
+#endif
 
 HWY_BEFORE_NAMESPACE();
 namespace mekong::kernels::cpu::HWY_NAMESPACE {
@@ -57,7 +76,21 @@ void Finish(const Product& product, int panel, int first_row, Matrix<float> sums
       product.out);
 }
 
-void MultiplyFloats(const Product& product, int panel, int first_row, Matrix<float> sums, Scratch& scratch) {
+// Few rows are stored all at once, with no work left to hide the cache misses.
+void FetchOutputs(const Product& product, int panel) {
+  const int width = OutputsPerPanel(product.weight.shape);
+  std::visit(
+      [&](auto out) {
+        for (int row = 0; row < out.rows; ++row) {
+          for (int i = 0; i < width; i += kCacheLine / sizeof(*out.data))
+            __builtin_prefetch(out[row] + panel * width + i, 1);
+        }
+      },
+      product.out);
+}
+
+void MultiplyFloats(const Block& block, int panel, Matrix<float> sums, Scratch& scratch) {
+  const Product& product = block.product;
   const WeightShape& shape = product.weight.shape;
   const int rows = sums.rows;
   Bf16* widened = scratch.Take<Bf16>(kScaleBlock * kPanelWidth);
@@ -66,42 +99,42 @@ void MultiplyFloats(const Product& product, int panel, int first_row, Matrix<flo
   for (int column = 0; column < shape.columns; column += slice_columns) {
     const int columns = std::min(slice_columns, shape.columns - column);
     const int64_t bytes = PanelBytes(shape.format, columns);
-    Upcoming next = {slice + std::max(bytes, kLeastLookAhead), bytes};
+    Upcoming next = {block.stream.Ahead(slice, std::max(bytes, kLeastLookAhead)), bytes};
     PanelProduct step = {.panel = reinterpret_cast<const Bf16*>(slice), .accumulate = column > 0};
     if (shape.format == kFp8Format) {
       // Widening takes about as long as multiplying by two rows.
-      const auto* block = reinterpret_cast<const Fp8Block*>(slice);
-      WidenPanel(*block, widened, next.Part(0, 2, rows + 2));
+      const auto* codes = reinterpret_cast<const Fp8Block*>(slice);
+      WidenPanel(*codes, widened, next.Part(0, 2, rows + 2));
       next = next.Part(2, rows, rows + 2);
       step.panel = widened;
-      step.scales = block->scales;
+      step.scales = codes->scales;
     }
     for (int row = 0; row < rows; row += kRowsPerGroup) {
       const int count = std::min(kRowsPerGroup, rows - row);
-      step.in = product.in.Rows(first_row + row, count).Columns(column, columns);
+      step.in = product.in.Rows(row, count).Columns(column, columns);
       step.sums = sums.Rows(row, count);
       step.upcoming = next.Part(row, count, rows);
       MultiplyPanel(step);
-      if (column + columns == shape.columns) Finish(product, panel, first_row + row, step.sums);
+      if (column + columns == shape.columns) Finish(product, panel, row, step.sums);
     }
     slice += bytes;
   }
 }
 
-void MultiplyBlock(const Product& product, Phase phase, Matrix<const RoundedSlice> rounded, int panel,
-                   int first_row, int rows, Scratch& scratch) {
+void MultiplyBlock(const Block& block, int panel, Scratch& scratch) {
+  const Product& product = block.product;
   const WeightShape& shape = product.weight.shape;
-  const Matrix<float> sums = scratch.Take<float>(rows, kPanelWidth);
+  const Matrix<float> sums = scratch.Take<float>(product.in.rows, kPanelWidth);
+  if (sums.rows <= kRowsPerGroup) FetchOutputs(product, panel);
   if (shape.columns == 0) {
-    std::fill_n(sums.data, rows * kPanelWidth, 0.0f);
-    Finish(product, panel, first_row, sums);
+    std::fill_n(sums.data, sums.rows * kPanelWidth, 0.0f);
+    Finish(product, panel, 0, sums);
   } else if (shape.format.integer()) {
-    MultiplyIntegers(
-        {phase, shape.format, shape.columns, rounded.Columns(first_row, rows),
-         PanelOf(product.weight, product.matrix, panel), sums.data},
-        [&](int first, int count) { Finish(product, panel, first_row + first, sums.Rows(first, count)); });
+    MultiplyIntegers({block.phase, shape.format, shape.columns, block.rounded,
+                      PanelOf(product.weight, product.matrix, panel), block.stream, sums.data},
+                     [&](int first, int count) { Finish(product, panel, first, sums.Rows(first, count)); });
   } else {
-    MultiplyFloats(product, panel, first_row, sums, scratch);
+    MultiplyFloats(block, panel, sums, scratch);
   }
 }
 
@@ -115,41 +148,11 @@ namespace {
 
 HWY_EXPORT(MultiplyBlock);
 
-// A thread keeps a block of rows in its caches, and streams panel after panel past it.
 int BlockRows(const WeightShape& shape) {
   constexpr int kMostRows = 256, kFewestRows = 64, kRoundedBytes = 640 << 10;
   if (!shape.format.integer() || shape.columns == 0) return kMostRows;
   const int row_bytes = DivideUp(shape.columns, kSliceColumns) * sizeof(RoundedSlice);
   return std::clamp(kRoundedBytes / row_bytes, kFewestRows, kMostRows);
-}
-
-// Rounds the inputs of the products whose weights are integers. Returns them for each product.
-std::span<const Matrix<RoundedSlice>> RoundInputs(std::span<const Product> products, Phase phase,
-                                                  Context& context) {
-  constexpr int kSlicesPerTask = 32;
-  const std::span rounded(context.shared().Take<Matrix<RoundedSlice>>(products.size()), products.size());
-  const std::span ends(context.shared().Take<int>(products.size()),
-                       products.size());  // in rows of all products
-  int rows = 0, slices = 0;
-  for (size_t i = 0; i < products.size(); ++i) {
-    const Matrix<const Bf16> in = products[i].in;
-    rounded[i] = {};
-    if (products[i].weight.shape.format.integer()) {
-      rounded[i] = context.shared().Take<RoundedSlice>(DivideUp(in.columns, kSliceColumns), in.rows);
-    }
-    ends[i] = rows += rounded[i].columns;
-    slices += rounded[i].rows * rounded[i].columns;
-  }
-  const int tasks = std::min(DivideUp(slices, kSlicesPerTask), rows);
-  context.ParallelFor(tasks, [&](int64_t task, Scratch&) {
-    for (int row = rows * task / tasks; row < rows * (task + 1) / tasks; ++row) {
-      const size_t i = std::ranges::upper_bound(ends, row) - ends.begin();
-      const int own = row - ends[i] + rounded[i].columns;
-      RoundRows(products[i].in.Rows(own, 1), products[i].weight.shape.format, phase,
-                rounded[i].Columns(own, 1));
-    }
-  });
-  return rounded;
 }
 
 // A product's tasks, block by block and within that panel by panel.
@@ -159,12 +162,70 @@ struct Tasks {
   int blocks;
   int first_panel;
   int panels;
+  Product product;
+
+  const std::byte* Panel(int index) const {
+    return PanelOf(product.weight, product.matrix, first_panel + index);
+  }
+};
+
+// The block that a thread is at. Each thread gathers and rounds the input for itself, since to pass it from
+// core to core takes longer.
+class ThreadsBlock {
+ public:
+  // Multiplies the task's panel.
+  void Run(std::span<const Tasks> all, Phase phase, uint64_t loop, int64_t task, Scratch& scratch) {
+    if (loop != loop_ || task < first_task_ || task >= end_task_) Enter(all, phase, loop, task);
+    HWY_DYNAMIC_DISPATCH(MultiplyBlock)(block_, first_panel_ + task - first_task_, scratch);
+  }
+
+ private:
+  void Enter(std::span<const Tasks> all, Phase phase, uint64_t loop, int64_t task) {
+    const auto tasks = std::ranges::upper_bound(all, task, {}, &Tasks::end);
+    const int index = task - tasks->end + tasks->blocks * tasks->panels, block = index / tasks->panels;
+    loop_ = loop;
+    first_task_ = task - index % tasks->panels;
+    end_task_ = first_task_ + tasks->panels;
+    first_panel_ = tasks->first_panel;
+    const Tasks& next = block + 1 < tasks->blocks || tasks + 1 == all.end() ? tasks[0] : tasks[1];
+    block_ = {
+        .product = tasks->product, .phase = phase, .stream = {tasks->Panel(tasks->panels), next.Panel(0)}};
+    const int first = tasks->rows * block / tasks->blocks, end = tasks->rows * (block + 1) / tasks->blocks;
+    TakeRows(first, end - first);
+  }
+
+  void TakeRows(int first, int count) {
+    Product& product = block_.product;
+    const Matrix<const Bf16> in = product.in;
+    const auto row = [&](int i) { return in[product.rows != nullptr ? product.rows[first + i] : first + i]; };
+    std::visit([&](auto& out) { out = out.Rows(first, count); }, product.out);
+    inputs_.Reset();
+    if (const WeightFormat format = product.weight.shape.format; format.integer()) {
+      const auto rounded = inputs_.Take<RoundedSlice>(DivideUp(in.columns, kSliceColumns), count);
+      for (int i = 0; i < count; ++i)
+        RoundRow(row(i), in.columns, format, block_.phase, rounded.Columns(i, 1));
+      block_.rounded = rounded;
+      product.in = {.rows = count};
+    } else if (product.rows != nullptr) {
+      const auto gathered = inputs_.Take<Bf16>(count, in.columns);
+      for (int i = 0; i < count; ++i) std::copy_n(row(i), in.columns, gathered[i]);
+      product.in = gathered;
+    } else {
+      product.in = in.Rows(first, count);
+    }
+  }
+
+  Scratch inputs_;
+  Block block_;
+  uint64_t loop_ = 0;
+  int64_t first_task_ = 0;
+  int64_t end_task_ = 0;
+  int first_panel_ = 0;
 };
 
 }  // namespace
 
 void Multiply(std::span<const Product> products, Phase phase, Context& context) {
-  const std::span<const Matrix<RoundedSlice>> rounded = RoundInputs(products, phase, context);
   const std::span<Tasks> all(context.shared().Take<Tasks>(products.size()), products.size());
   int64_t total = 0;
   for (size_t i = 0; i < products.size(); ++i) {
@@ -175,17 +236,13 @@ void Multiply(std::span<const Product> products, Phase phase, Context& context) 
     const int first_panel = std::min(products[i].first_needed, outputs) / width;
     const int panels = DivideUp(outputs, width) - first_panel;
     total += int64_t{blocks} * panels;
-    all[i] = {total, rows, blocks, first_panel, panels};
+    std::construct_at(&all[i], total, rows, blocks, first_panel, panels, products[i]);
   }
 
-  context.ParallelFor(total, [&](int64_t task, Scratch& scratch) {
-    const auto tasks = std::ranges::upper_bound(all, task, {}, &Tasks::end);
-    const int index = task - tasks->end + tasks->blocks * tasks->panels, block = index / tasks->panels;
-    const int first = tasks->rows * block / tasks->blocks, end = tasks->rows * (block + 1) / tasks->blocks;
-    const size_t i = tasks - all.begin();
-    HWY_DYNAMIC_DISPATCH(MultiplyBlock)(products[i], phase, rounded[i],
-                                        tasks->first_panel + index % tasks->panels, first, end - first,
-                                        scratch);
+  static std::atomic<uint64_t> loops = 0;
+  context.ParallelFor(total, [all, phase, loop = ++loops](int64_t task, Scratch& scratch) {
+    thread_local ThreadsBlock block;
+    block.Run(all, phase, loop, task, scratch);
   });
 }
 

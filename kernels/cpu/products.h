@@ -18,6 +18,7 @@ struct Product {
   int matrix = 0;
   std::variant<Matrix<Bf16>, Matrix<float>> out;
   int first_needed = 0;
+  const int* rows = nullptr;  // if set, the row of `in` for each of `out`
 };
 
 // All in one parallel loop.

@@ -7,83 +7,194 @@
 #define HWY_TARGET_INCLUDE "kernels/cpu/rounded_rows.cc"
 #include "hwy/foreach_target.h"
 // After foreach_target.h.
-#include "kernels/cpu/vectors-inl.h"
+#include "kernels/cpu/byte_dots-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace mekong::kernels::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr float kLargestValue = 127;
+constexpr hn::ScalableTag<uint16_t> kU16;
+constexpr hn::ScalableTag<uint64_t> kU64;
 
-// NaN counts as largest.
-HWY_INLINE float LargestMagnitude(const Bf16* group) {
-  constexpr hn::ScalableTag<uint16_t> kU16;
-  auto largest = hn::Zero(kU16);
-  HWY_UNROLL(4) for (int i = 0; i < kGroupColumns; i += 2 * kLanes) {
-    largest = hn::Max(largest, hn::LoadU(kU16, &group[i].bits) & hn::Set(kU16, 0x7fff));
-  }
-  return ToFloat({hn::ReduceMax(kU16, largest)});
-}
+// With a lane for each group.
+constexpr hn::CappedTag<float, kSliceGroups> kGroupsF32;
+constexpr hn::RebindToSigned<decltype(kGroupsF32)> kGroupsI32;
+constexpr int kGroupLanes = hn::MaxLanes(kGroupsF32);
 
-HWY_INLINE float ScaleFor(float largest, bool power_of_two) {
-  // Between these, neither a scale's inverse nor its carrier overflows.
-  constexpr float kLeast = 0x1p-100f, kMost = 0x1p100f;
-  if (!(largest < kMost)) return NAN;
-  const float scale = std::max(largest, kLeast) / kLargestValue;
-  constexpr uint32_t kMantissa = (1 << 23) - 1;
-  return power_of_two ? BitCast<float>((BitCast<uint32_t>(scale) + kMantissa) & ~kMantissa) : scale;
-}
+constexpr int kLargestValue = 127;
 
-HWY_INLINE void RoundGroup(const Bf16* group, float scale, int8_t* to) {
-  constexpr hn::Rebind<int8_t, hn::ScalableTag<float>> kI8;
-  const Floats inverse = Splat(1 / scale);
-  HWY_UNROLL(8) for (int i = 0; i < kGroupColumns; i += kLanes) {
-    hn::StoreU(hn::DemoteTo(kI8, hn::NearestInt(Get(group + i) * inverse)), kI8, to + i);
-  }
-}
-
-void AddSums(WeightFormat format, int columns, RoundedSlice& slice) {
-  constexpr hn::ScalableTag<int8_t> kI8;
-  constexpr hn::ScalableTag<int64_t> kI64;
-  int64_t of_eight[kSliceColumns / 8];
-  for (int i = 0; i < columns; i += 4 * kLanes) {
-    hn::StoreU(hn::SumsOf8(hn::LoadU(kI8, slice.values + i)), kI64, of_eight + i / 8);
-  }
-  const int middle = MiddleLevel(format.codes), weight_group = format.group();
-  for (int group = 0; group < columns / kGroupColumns; ++group) {
-    const int64_t* parts = of_eight + 4 * group;
-    const int low = parts[0] + parts[1], high = parts[2] + parts[3];
-    if (weight_group < kGroupColumns) {
-      slice.starts[2 * group] = -middle * low;
-      slice.starts[2 * group + 1] = -middle * high;
-    } else {
-      slice.starts[group] = -middle * (low + high);
+// Combines neighbours until `kFrom` items have become `kTo`, which takes far fewer steps than to reduce each
+// group's vectors on their own.
+template <int kFrom, int kTo, class T, class Combine>
+HWY_INLINE void Fold(T* items, Combine combine) {
+  constexpr hn::ScalableTag<T> kItems;
+  constexpr int kCount = hn::MaxLanes(kItems);
+  if constexpr (kFrom > kTo) {
+    HWY_UNROLL(8) for (int i = 0; i < kFrom; i += 2 * kCount) {
+      const auto low = hn::Load(kItems, items + i),
+                 high = kFrom > kCount ? hn::Load(kItems, items + i + kCount) : low;
+      hn::Store(combine(hn::ConcatEven(kItems, high, low), hn::ConcatOdd(kItems, high, low)), kItems,
+                items + i / 2);
     }
-    const float sum = slice.scales[group] * (low + high);
-    if (weight_group == kScaleBlock) {
-      slice.sums[group / 4] = group % 4 == 0 ? sum : slice.sums[group / 4] + sum;
-    } else {
-      slice.sums[group] = sum;
-    }
+    Fold<kFrom / 2, kTo>(items, combine);
   }
 }
 
-void RoundSlices(Matrix<const Bf16> in, WeightFormat format, Phase phase, Matrix<RoundedSlice> out) {
-  const bool power_of_two = ScalesByPowersOfTwo(format, phase);
-  for (int row = 0; row < in.rows; ++row) {
-    for (int first = 0; first < in.columns; first += kSliceColumns) {
-      const int columns = std::min(kSliceColumns, in.columns - first), groups = columns / kGroupColumns;
-      const Bf16* from = in[row] + first;
-      RoundedSlice& slice = out[first / kSliceColumns][row];
-      for (int group = 0; group < groups; ++group) {
-        slice.scales[group] = ScaleFor(LargestMagnitude(from + group * kGroupColumns), power_of_two);
-        slice.carriers[group] = kCarrier * slice.scales[group];
+// The low bytes of the nearest integers to a vector of columns, each times its group's factor.
+HWY_INLINE SignedBytes LowBytes(const Bf16* in, const float* factors, int first) {
+  const auto half = [&](int column) HWY_ATTR {
+    const auto pairs =
+        hn::LoadU(hn::ScalableTag<hwy::bfloat16_t>(), reinterpret_cast<const hwy::bfloat16_t*>(in + column));
+    const Floats factor = Splat(factors[column / kGroupColumns]);
+    const auto even = hn::BitCast(kU32, hn::MulAdd(hn::PromoteEvenTo(kF32, pairs), factor, Splat(kCarrier)));
+    const auto odd = hn::BitCast(kU32, hn::MulAdd(hn::PromoteOddTo(kF32, pairs), factor, Splat(kCarrier)));
+    return hn::BitCast(kI8, hn::OddEven(hn::BitCast(kU16, hn::ShiftLeft<16>(odd)), hn::BitCast(kU16, even)));
+  };
+  return hn::ConcatEven(kI8, half(first + 2 * kLanes), half(first));
+}
+
+// Of each group; NaN if one is not finite. They are bounded so that no inverse or carrier overflows.
+HWY_INLINE void FindLargest(const Bf16* in, float* largest) {
+  alignas(64) int32_t pairs[kSliceColumns / 2];
+  HWY_UNROLL(8) for (int i = 0; i < kSliceColumns / 2; i += kLanes) {
+    hn::Store(hn::BitCast(kI32, hn::LoadU(kU16, &in[2 * i].bits) & hn::Set(kU16, 0x7fff)), kI32, pairs + i);
+  }
+  Fold<kSliceColumns / 2, kSliceGroups>(pairs, [](Ints a, Ints b) HWY_ATTR {
+    return hn::BitCast(kI32, hn::Max(hn::BitCast(kU16, a), hn::BitCast(kU16, b)));
+  });
+  for (int group = 0; group < kSliceGroups; group += kGroupLanes) {
+    const auto pair = hn::Load(kGroupsI32, pairs + group);
+    const auto found =
+        hn::BitCast(kGroupsF32, hn::Max(hn::ShiftLeft<16>(pair), pair & hn::Set(kGroupsI32, 0x7fff0000)));
+    hn::StoreU(hn::IfThenElse(found < hn::Set(kGroupsF32, 0x1p96f),
+                              hn::Max(found, hn::Set(kGroupsF32, 0x1p-100f)), hn::Set(kGroupsF32, NAN)),
+               kGroupsF32, largest + group);
+  }
+}
+
+// Turns the largest magnitudes into scales. It tries each of the eight highest values for them, and takes the
+// one that leaves the least error. That takes a sixth off its mean square.
+HWY_INLINE void SearchScales(const Bf16* in, float* largest) {
+  // Fractions are counted in 256ths of a step, so bytes drop the whole steps as they overflow.
+  float per_step[kSliceGroups], for_highest[kSliceGroups];
+  for (int group = 0; group < kSliceGroups; group += kGroupLanes) {
+    const auto factor = hn::Set(kGroupsF32, 256) / hn::LoadU(kGroupsF32, largest + group);
+    hn::StoreU(factor, kGroupsF32, per_step + group);
+    hn::StoreU(factor * hn::Set(kGroupsF32, kLargestValue), kGroupsF32, for_highest + group);
+  }
+  alignas(64) uint64_t errors[2][kSliceColumns / 8];  // of four tries each, in 16 bits
+  HWY_UNROLL(4) for (int first = 0; first < kSliceColumns; first += 4 * kLanes) {
+    const auto step = hn::BitCast(kU8, LowBytes(in, per_step, first)), half = hn::Set(kU8, 128);
+    auto fraction = hn::BitCast(kU8, LowBytes(in, for_highest, first)) + half;
+    HWY_UNROLL(2) for (uint64_t* four : errors) {
+      auto packed = hn::Zero(kU64);
+      HWY_UNROLL(4) for (int i = 0; i < 4; ++i, fraction -= step) {
+        packed |= hn::ShiftLeftSame(hn::SumsOf8AbsDiff(fraction, half), 16 * i);
       }
-      for (int group = 0; group < groups; ++group) {
-        RoundGroup(from + group * kGroupColumns, slice.scales[group], slice.values + group * kGroupColumns);
-      }
-      AddSums(format, columns, slice);
+      hn::Store(packed, kU64, four + first / 8);
     }
+  }
+
+  // A key is an error times the length of its step, with the number of its try in the lowest bits.
+  const auto keys_of = [&](int four, int group) HWY_ATTR {
+    uint64_t lengths = 0, tries = 0;
+    HWY_UNROLL(4) for (uint64_t i = 0; i < 4; ++i) {
+      lengths |= 0x8000 * kLargestValue / (kLargestValue - 4 * four - i) << 16 * i;
+      tries |= (4 * four + i) << 16 * i;
+    }
+    const auto error = hn::ShiftLeft<3>(hn::BitCast(kU16, hn::Load(kU64, errors[four] + group)));
+    const auto scaled = hn::MulHigh(error, hn::BitCast(kU16, hn::Set(kU64, lengths)));
+    return hn::OrAnd(hn::BitCast(kU16, hn::Set(kU64, tries)), scaled, hn::Set(kU16, 0xfff8));
+  };
+  HWY_UNROLL(2)
+  for (uint64_t* four : errors)
+      Fold<kSliceColumns / 8, kSliceGroups>(four, [](auto a, auto b) HWY_ATTR { return a + b; });
+  alignas(64) int32_t keys[2 * kSliceGroups];
+  for (int group = 0; group < kSliceGroups; group += kLanes / 2) {
+    hn::Store(hn::BitCast(kI32, hn::Min(keys_of(0, group), keys_of(1, group))), kI32, keys + 2 * group);
+  }
+  Fold<2 * kSliceGroups, kSliceGroups>(keys, [](Ints a, Ints b) HWY_ATTR {
+    return hn::BitCast(kI32, hn::Min(hn::BitCast(kU16, a), hn::BitCast(kU16, b)));
+  });
+  for (int group = 0; group < kSliceGroups; group += kGroupLanes) {
+    const auto pair = hn::Load(kGroupsI32, keys + group);
+    const auto best =
+        hn::Min(hn::ShiftRight<16>(pair), pair & hn::Set(kGroupsI32, 0xffff)) & hn::Set(kGroupsI32, 7);
+    const auto highest = hn::ConvertTo(kGroupsF32, hn::Set(kGroupsI32, kLargestValue) - best);
+    hn::StoreU(hn::LoadU(kGroupsF32, largest + group) / highest, kGroupsF32, largest + group);
+  }
+}
+
+// Likewise, with powers of two. Returns their unit, which suits the largest group exactly.
+HWY_INLINE float PowersOfTwo(float* largest) {
+  constexpr int32_t kMantissa = (1 << 23) - 1;
+  const float most = hn::ReduceMax(
+      kGroupsF32,
+      hn::Max(hn::LoadU(kGroupsF32, largest), hn::LoadU(kGroupsF32, largest + kSliceGroups - kGroupLanes)));
+  const int32_t mantissa = BitCast<int32_t>(most) & kMantissa;
+  for (int group = 0; group < kSliceGroups; group += kGroupLanes) {
+    const auto own = hn::LoadU(kGroupsF32, largest + group);
+    const auto raised = hn::BitCast(kGroupsI32, own) + hn::Set(kGroupsI32, kMantissa - mantissa);
+    const auto power = hn::BitCast(kGroupsF32, raised & hn::Set(kGroupsI32, ~kMantissa));
+    hn::StoreU(hn::IfThenElse(hn::IsNaN(own), own, power), kGroupsF32, largest + group);
+  }
+  return BitCast<float>(BitCast<int32_t>(1.0f) | mantissa) / kLargestValue;
+}
+
+// The slice has its scales, in `unit`.
+HWY_INLINE void RoundSlice(const Bf16* in, WeightFormat format, float unit, RoundedSlice& slice) {
+  float inverses[kSliceGroups];
+  for (int group = 0; group < kSliceGroups; group += kGroupLanes) {
+    const auto scale = hn::LoadU(kGroupsF32, slice.scales + group);
+    hn::StoreU(scale * hn::Set(kGroupsF32, kCarrier), kGroupsF32, slice.carriers + group);
+    hn::StoreU(hn::Set(kGroupsF32, 1 / unit) / scale, kGroupsF32, inverses + group);
+  }
+
+  alignas(64) int32_t sums[kSliceColumns / 4];
+  HWY_UNROLL(4) for (int first = 0; first < kSliceColumns; first += 4 * kLanes) {
+    const auto values = LowBytes(in, inverses, first);
+    hn::StoreU(values, kI8, slice.values + first);
+    hn::Store(hn::SumsOf4(values), kI32, sums + first / 4);
+  }
+
+  const auto add = [](Ints a, Ints b) HWY_ATTR { return a + b; };
+  const auto put_starts = [&](int count) HWY_ATTR {
+    for (int i = 0; i < count; i += kLanes) {
+      hn::StoreU(hn::Load(kI32, sums + i) * hn::Set(kI32, -MiddleLevel(format.codes)), kI32,
+                 slice.starts + i);
+    }
+  };
+  Fold<kSliceColumns / 4, 2 * kSliceGroups>(sums, add);
+  if (format.group() < kGroupColumns) return put_starts(2 * kSliceGroups);
+  Fold<2 * kSliceGroups, kSliceGroups>(sums, add);
+  put_starts(kSliceGroups);
+
+  for (int group = 0; group < kSliceGroups; group += kGroupLanes) {
+    const auto sum = hn::ConvertTo(kGroupsF32, hn::Load(kGroupsI32, sums + group));
+    hn::StoreU(sum * hn::LoadU(kGroupsF32, slice.scales + group), kGroupsF32, slice.sums + group);
+  }
+  for (int block = 0; format.group() == kScaleBlock && block < kSliceColumns / kScaleBlock; ++block) {
+    const float* four = slice.sums + 4 * block;
+    slice.sums[block] = four[0] + four[1] + four[2] + four[3];
+  }
+}
+
+void RoundSlices(const Bf16* in, int columns, WeightFormat format, Phase phase, Matrix<RoundedSlice> out) {
+  const int whole = columns / kSliceColumns;
+  Bf16 padded[kSliceColumns];
+  if (whole < out.rows)
+    std::fill(std::copy(in + whole * kSliceColumns, in + columns, padded), std::end(padded), Bf16{});
+  const auto slice = [&](int i) { return i < whole ? in + i * kSliceColumns : padded; };
+
+  // Each stage is one long chain, so slices overlap only if they take it together.
+  for (int i = 0; i < out.rows; ++i) FindLargest(slice(i), out[i]->scales);
+  for (int i = 0; i < out.rows; ++i) {
+    out[i]->rescale = ScalesByPowersOfTwo(format, phase) ? PowersOfTwo(out[i]->scales) : 1;
+    if (!ScalesByPowersOfTwo(format, phase)) SearchScales(slice(i), out[i]->scales);
+  }
+  for (int i = 0; i < out.rows; ++i) {
+    RoundSlice(slice(i), format, out[i]->rescale, *out[i]);
+    if (i + 1 < out.rows) out[i]->rescale /= out[i + 1]->rescale;
   }
 }
 
@@ -96,8 +207,8 @@ namespace mekong::kernels::cpu {
 
 HWY_EXPORT(RoundSlices);
 
-void RoundRows(Matrix<const Bf16> in, WeightFormat format, Phase phase, Matrix<RoundedSlice> out) {
-  HWY_DYNAMIC_DISPATCH(RoundSlices)(in, format, phase, out);
+void RoundRow(const Bf16* in, int columns, WeightFormat format, Phase phase, Matrix<RoundedSlice> out) {
+  HWY_DYNAMIC_DISPATCH(RoundSlices)(in, columns, format, phase, out);
 }
 
 }  // namespace mekong::kernels::cpu

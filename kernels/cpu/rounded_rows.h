@@ -14,7 +14,7 @@ namespace mekong::kernels::cpu {
 inline constexpr float kCarrier = 0x1.8p23f;
 
 // One row's columns of one slice.
-struct alignas(32) RoundedSlice {
+struct alignas(64) RoundedSlice {
   int8_t values[kSliceColumns];  // from -127 to 127
   float scales[kSliceGroups];    // NaN for a group that is not finite
   // For each 32 columns, or 16 if the format's groups are so, -MiddleLevel times the sum of their values. A
@@ -22,16 +22,18 @@ struct alignas(32) RoundedSlice {
   int32_t starts[2 * kSliceGroups];
   float sums[kSliceGroups];      // scaled, for each 32 or 128 columns that share a bias
   float carriers[kSliceGroups];  // kCarrier * scale
+  // Scales are in a unit of the slice's own. This takes sums from that to the next slice's, or at last to 1.
+  float rescale;
 };
 
-// Whether scales are powers of two, which spares a multiplication for each group but wastes half a bit. That
-// is so for formats whose groups cost a second multiplication anyway, and which were made for inputs with
-// just one scale for 256 columns.
+// Whether a slice's scales are all one unit times a power of two. That spares a multiplication for each
+// group, but wastes up to a bit of any but the largest. It is so for formats whose groups cost a second
+// multiplication anyway, and which were made for inputs with just one scale for 256 columns.
 constexpr bool ScalesByPowersOfTwo(WeightFormat format, Phase phase) {
   return phase == Phase::kPrefill && format.scaling >= Scaling::kNested32;
 }
 
-// Rounds each row of `in` on its own, for a weight of this format. `out` is [slices, rows].
-void RoundRows(Matrix<const Bf16> in, WeightFormat format, Phase phase, Matrix<RoundedSlice> out);
+// For a weight of this format. `out` is [slices, 1].
+void RoundRow(const Bf16* in, int columns, WeightFormat format, Phase phase, Matrix<RoundedSlice> out);
 
 }  // namespace mekong::kernels::cpu

@@ -24,6 +24,7 @@
 #include "hwy/foreach_target.h"
 // After foreach_target.h.
 #include "hwy/highway.h"
+#include "kernels/cpu/byte_dots-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace mekong::benchmarks::HWY_NAMESPACE {
@@ -66,10 +67,10 @@ double MultiplyInRegisters(float seed) {
 
 // Likewise with bytes. Without a dot product, pairs are multiplied and then summed in 16 bits.
 double MultiplyBytesInRegisters(float seed) {
-  constexpr bool kDots = HWY_ARCH_X86 ? HWY_TARGET <= HWY_AVX3_DL : HWY_TARGET == HWY_NEON_BF16;
+  constexpr bool kDots = kernels::cpu::HWY_NAMESPACE::kHasDots;
   constexpr hn::ScalableTag<std::conditional_t<kDots, int32_t, int16_t>> kSums;
   constexpr hn::ScalableTag<uint8_t> kU8;
-  constexpr int kChains = HWY_REGISTERS * 3 / 4, kRounds = 1 << 18;
+  constexpr int kChains = 12, kRounds = 1 << 16, kSteps = 8;
   const auto factor = hn::Set(hn::ScalableTag<int8_t>(), seed);
   const auto add = [&](auto sum) HWY_ATTR {
     if constexpr (kDots) {
@@ -81,11 +82,11 @@ double MultiplyBytesInRegisters(float seed) {
   hn::Vec<decltype(kSums)> sums[kChains];
   HWY_UNROLL(24) for (int i = 0; i < kChains; ++i) sums[i] = hn::Set(kSums, seed + i);
   for (int round = 0; round < kRounds; ++round) {
-    HWY_UNROLL(24) for (auto& sum : sums) sum = add(sum);
+    HWY_UNROLL(96) for (int i = 0; i < kSteps * kChains; ++i) sums[i % kChains] = add(sums[i % kChains]);
   }
   HWY_UNROLL(24) for (int i = 1; i < kChains; ++i) sums[0] += sums[i];
   hwy::PreventElision(hn::ReduceSum(kSums, sums[0]));
-  return 2.0 * kRounds * kChains * hn::MaxLanes(kU8);
+  return 2.0 * kRounds * kSteps * kChains * hn::MaxLanes(kU8);
 }
 
 }  // namespace
