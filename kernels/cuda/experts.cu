@@ -1,5 +1,5 @@
 // A few decode rows take two kernels, which stream each row's experts on their own. More rows are sorted by
-// expert and multiplied in tiles. Both round each expert's output to bf16, and give the same bits.
+// expert and multiplied in tiles. All round each expert's output to bf16, and give the same bits.
 #include "kernels/experts.h"
 
 #include "kernels/cuda/enqueue.h"
@@ -228,7 +228,7 @@ void EnqueueSorted(const Experts& op, Stream& stream) {
   Routes routes = {sorting.tiles, sorting.tile_count, sorting.pairs, op.per_token,
                    min(pairs, matrices + pairs / tile_tokens)};
   const auto multiply = [&](const Product& dense, const Product& routed) {
-    streamed ? EnqueueStreamedTiles(dense, routed, routes, stream)
+    streamed ? EnqueueStreamedTiles(average, dense, routed, routes, stream)
              : EnqueueTiled(op.phase, tile_tokens, dense, routed, routes, stream);
   };
   multiply({PackedWeight(op.shared_up), op.in, Output(shared_hidden), UpOrder(op)},

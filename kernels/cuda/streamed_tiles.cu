@@ -6,8 +6,6 @@
 namespace mekong::kernels::cuda {
 namespace {
 
-constexpr int kLeastWarps = 4;
-
 struct Products {
   Product of[2];  // the dense one, then the routed one
   int dense_tiles;
@@ -64,8 +62,12 @@ __global__ void __maxnreg__(96)
 
 }  // namespace
 
-void EnqueueStreamedTiles(const Product& dense, const Product& routed, const Routes& routes, Stream& stream) {
-  const int slices = routed.order.slices, block_strips = max(1, kLeastWarps / slices);
+void EnqueueStreamedTiles(int average_tokens, const Product& dense, const Product& routed,
+                          const Routes& routes, Stream& stream) {
+  // Small blocks hide each other's start. Larger ones share their inputs, which in a full tile outweigh a
+  // strip.
+  const int warps = average_tokens > kStreamedTileTokens / 2 ? 8 : 4;
+  const int slices = routed.order.slices, block_strips = max(1, warps / slices);
   const int dense_tiles = dense.out.columns > 0 ? DivideUp(dense.in.rows, kStreamedTileTokens) : 0;
   const int strips = DivideUp(max(dense.out.columns, routed.out.columns), routed.weight.StripOutputs());
   const dim3 blocks(DivideUp(strips, block_strips), dense_tiles + routes.most_tiles);

@@ -43,6 +43,7 @@ inline constexpr int kStreamedTileTokens = 8;
 
 // The same bits as EnqueueTiled gives in decode, for tiles of that size. Both have as many slices, in one
 // group.
-void EnqueueStreamedTiles(const Product& dense, const Product& routed, const Routes& routes, Stream& stream);
+void EnqueueStreamedTiles(int average_tokens, const Product& dense, const Product& routed,
+                          const Routes& routes, Stream& stream);
 
 }  // namespace mekong::kernels::cuda
