@@ -64,7 +64,8 @@ class Check:
 
     def models(self):
         """small models against transformers at TP 1 to 4, and the same bits in any batch"""
-        chosen = "[fibers" if self._on_fibers else "[gpu"
+        # Decoding weights for transformers takes programs that the archive lacks.
+        chosen = f"[{'fibers' if self._on_fibers else 'gpu'} and not decoded"
         output = self._run(sys.executable, "-m", "pytest", "-q", "tests/gpu/test_models.py", "-k", chosen)
         if "skipped" in (last := output.splitlines()[-1]):
             raise Failure(last)
@@ -83,6 +84,13 @@ class Check:
         runs = [("35B-A3B", QWEN_35B, 1, 0), ("35B-A3B", QWEN_35B_FP8, 1, 0), ("35B-A3B", QWEN_35B_FP8, 1, 3)]
         runs += [("27B", QWEN_27B_FP8, 1, 0), ("9B", QWEN_9B, 1, 0), ("0.8B", QWEN_0_8B, 1, 0)]
         return summary(self._benchmark(runs))
+
+    def four_bits(self):
+        """likewise with the weights of Q4_K, GPTQ and IQ4_XS, against their own floors"""
+        runs, steps = [("35B-A3B", QWEN_35B, 1, 0), ("9B", QWEN_9B, 1, 0)], []
+        for weights in "Int4NestedMin32", "Int4ZeroPoint128", "Table4Nested32":
+            steps += self._benchmark(runs, f"--format={weights}", weights=weights)
+        return summary(steps)
 
     def scaling(self):
         """one rank's steps at TP 1, 2, 4 and 8, and from them a model of several GPUs"""
@@ -161,14 +169,14 @@ class Check:
             output = self._run(self._program("benchmark"), f"--model={folder}", *flags)
         return list(map(json.loads, output.splitlines()))
 
-    def _benchmark(self, runs, *flags, peer=None, tiny=(("tiny", MOE, 2, 0),)):
+    def _benchmark(self, runs, *flags, peer=None, weights=None, tiny=(("tiny", MOE, 2, 0),)):
         """Prints and returns each step. With a `peer`, it prints each of their ops too."""
         if self._on_fibers:
             runs, flags = tiny, (*flags, *TINY_STEPS)
         print(f"{'':70} {'count':>5} {'ms':>9} {'floor':>9} {'share':>5}  {'peer ms' if peer else ''}")
         steps = []
         for name, spec, tp, drafts in runs:
-            model = f"{name} {'FP8' if spec.fp8 else 'bf16'}"
+            model = f"{name} {weights or ('FP8' if spec.fp8 else 'bf16')}"
             print(f"{model}, first rank of {tp}, {drafts} drafts")
             for row in self._time(spec, f"--tp={tp}", f"--drafts={drafts}", *flags):
                 if row["op"] == "Step":

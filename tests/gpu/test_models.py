@@ -30,14 +30,19 @@ def serve(backend, model, *flags, env=None):
     return Server("--model", model, "--max-num-seqs", 32, *flags, env=env)
 
 
-def check_parity(backend, spec, tp, env=None, adjust=lambda reference: None):
+def compare(backend, model, exact, tokens, *flags, env=None, adjust=lambda reference: None):
+    """`exact` is the model for transformers."""
     from tests.support import parity
 
-    reference = parity.Reference(reference_checkpoint(spec), "cuda" if backend == "gpu" else "cpu")
+    reference = parity.Reference(exact, "cuda" if backend == "gpu" else "cpu")
     adjust(reference)
     lengths = parity.LENGTHS_WITH_EXPERTS if backend == "gpu" else (1, 3, 63, 130)
-    with serve(backend, checkpoint(spec), "--tp", tp, env=env) as server:
-        parity.assert_parity(server, reference, parity.random_prompts(spec.tokens, lengths))
+    with serve(backend, model, *flags, env=env) as server:
+        parity.assert_parity(server, reference, parity.random_prompts(tokens, lengths))
+
+
+def check_parity(backend, spec, tp, env=None, **options):
+    compare(backend, checkpoint(spec), reference_checkpoint(spec), spec.tokens, "--tp", tp, env=env, **options)
 
 
 @pytest.mark.parametrize(
@@ -53,6 +58,24 @@ def check_parity(backend, spec, tp, env=None, adjust=lambda reference: None):
 )
 def test_logprobs_match_transformers(backend, spec, tp, env):
     check_parity(backend, spec, tp, env)
+
+
+@FULL
+def test_gguf_matches_its_decoded_weights(backend):
+    from tests.support.gguf_files import decoded, gguf
+
+    spec = replace(MOE, ffn=256, expert_width=256, experts=5, mtp=True)  # K-quants need rows in multiples of 256
+    file = gguf(checkpoint(spec), "Q4_K_M")
+    compare(backend, file, decoded(checkpoint(spec), file), spec.tokens, "--tp", 2)
+
+
+@FULL
+def test_int4_matches_its_decoded_weights(backend, tmp_path):
+    from tests.support.quantized import loaded, save, tensors_of
+
+    folder = checkpoint(DENSE)
+    exact = save(folder, tmp_path, tensors_of(folder) | loaded(folder, 1, "int4")[0])
+    compare(backend, folder, exact, DENSE.tokens, "--quantize", "int4", env=PORTABLE)
 
 
 @FULL
@@ -74,17 +97,18 @@ def test_fp8_tensor_cores_stay_near_the_checkpoints_own_recipe(backend):
 
 
 @FULL
-def test_a_reply_has_the_same_bits_whatever_else_runs(backend):
+@pytest.mark.parametrize("flags", [(), ("--quantize", "int4")], ids=["bf16", "int4"])
+def test_a_reply_has_the_same_bits_whatever_else_runs(backend, flags):
     def ask(server, seed):
         return server.stream(
             tokens=range(seed, seed + (70 if seed == 0 else 3)), seed=seed, max_tokens=6, logprobs=2, ignore_eos=True
         )
 
     model = checkpoint(replace(MOE, mtp=True))
-    with serve(backend, model, "--speculate", 0) as server:
+    with serve(backend, model, *flags, "--speculate", 0) as server:
         (alone,) = server.join(ask(server, 0))
     # Seven streams with two drafts are past the rows of the streaming kernels.
-    with serve(backend, model, "--speculate", 2, "--max-prefill-tokens", 64) as server:
+    with serve(backend, model, *flags, "--speculate", 2, "--max-prefill-tokens", 64) as server:
         for cached_tokens in 0, 64:
             streams = [ask(server, seed) for seed in range(1 if cached_tokens else 7)]
             (crowded,), *_ = [server.join(stream) for stream in streams]
