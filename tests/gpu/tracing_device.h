@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/device.h"
+#include "tests/benchmarks/forwarding_device.h"
 
 namespace mekong::benchmarks {
 
@@ -25,10 +25,10 @@ struct Peaks {
   double flops;  // in bf16; FP8 prefill is held to twice that
 };
 
-class TracingDevice final : public kernels::Device {
+class TracingDevice final : public ForwardingDevice {
  public:
   TracingDevice(std::unique_ptr<kernels::Device> device, Peaks peaks)
-      : device_(std::move(device)), peaks_(peaks) {}
+      : ForwardingDevice(std::move(device)), peaks_(peaks) {}
 
   // From here on, Experts ops take their logits from a table of random choices.
   void RouteAtRandom(int max_rows, int experts, int per_token);
@@ -39,26 +39,6 @@ class TracingDevice final : public kernels::Device {
   void RunRecorded(uint64_t key, absl::FunctionRef<void()> work) override {
     trace_ != nullptr ? work() : device_->RunRecorded(key, work);
   }
-
-  std::string Name() const override { return device_->Name(); }
-  int64_t FreeBytes() const override { return device_->FreeBytes(); }
-  int StateLag() const override { return device_->StateLag(); }
-  void* NativeStream() const override { return device_->NativeStream(); }
-  absl::StatusOr<kernels::Buffer> Allocate(int64_t bytes, kernels::Placement placement) override {
-    return device_->Allocate(bytes, placement);
-  }
-  void Copy(void* to, const void* from, int64_t bytes) override { device_->Copy(to, from, bytes); }
-  int64_t WeightBytes(const kernels::WeightShape& shape) const override {
-    return device_->WeightBytes(shape);
-  }
-  void Pack(const kernels::Weight& weight, const kernels::WeightRows& rows) override {
-    device_->Pack(weight, rows);
-  }
-  absl::Status ReserveScratch(absl::FunctionRef<void()> work) override {
-    return device_->ReserveScratch(work);
-  }
-  void ForgetRecords() override { device_->ForgetRecords(); }
-  std::unique_ptr<kernels::Fence> Mark() override { return device_->Mark(); }
 
  private:
   void Note(const kernels::Op& op, const std::string& description, double bytes, double flops);
@@ -74,7 +54,6 @@ class TracingDevice final : public kernels::Device {
   }
   void Note(const auto& /*other*/) {}
 
-  std::unique_ptr<kernels::Device> device_;
   Peaks peaks_;
   kernels::Buffer host_logits_, logits_;
   std::vector<std::vector<int>> choices_;  // for each row of the logits
