@@ -20,22 +20,30 @@ struct ScratchFolder {
       std::filesystem::temp_directory_path() / absl::StrCat("mekong-fuzz-", getpid());
 };
 
-// The input is only the header: a hole follows it, for the tensors to lie in.
-void CheckGguf(std::string_view input, const std::filesystem::path& file) {
-  std::ofstream(file) << input;
-  std::filesystem::resize_file(file, input.size() + (4 << 20));
-  Location location(file);
-  ReadTokenizerFiles(file).IgnoreError();
-  Open(location).IgnoreError();
-  location.mmproj = file;
-  Open(location).IgnoreError();
-  OpenTensors(location).IgnoreError();
+// A hole follows it, for the tensors to lie in.
+std::filesystem::path WriteHeader(std::string_view header, const std::filesystem::path& file) {
+  std::ofstream(file) << header;
+  std::filesystem::resize_file(file, header.size() + (4 << 20));
+  return file;
+}
+
+// A model's header, and then perhaps its vision tower's.
+void CheckGguf(std::string_view input, const std::filesystem::path& folder) {
+  const size_t tower = input.find("GGUF", 1);
+  Location location(WriteHeader(input.substr(0, tower), folder / "model.gguf"));
+  if (tower != input.npos) location.mmproj = WriteHeader(input.substr(tower), folder / "mmproj.gguf");
+  ReadTokenizerFiles(location.path).IgnoreError();
+  if (!Open(location).ok()) return;
+  const StoredTensors tensors = OpenTensors(location).value();
+  for (const auto& [name, tensor] : tensors) {
+    tensor.ReadFloats({tensor.rows() - 1, 1}, {0, tensor.columns()}).IgnoreError();
+  }
 }
 
 void Check(std::string_view input) {
   static const ScratchFolder kFolder;
   const std::filesystem::path& folder = kFolder.path;
-  if (input.starts_with("GGUF")) return CheckGguf(input, folder / "model.gguf");
+  if (input.starts_with("GGUF")) return CheckGguf(input, folder);
   std::ofstream(folder / "config.json") << input;
   ReadConfig(folder).IgnoreError();
 

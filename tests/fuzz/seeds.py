@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from tests.support import gguf_files
-from tests.support.checkpoints import VISION, Spec, checkpoint
+from tests.support.checkpoints import Spec, checkpoint
 from tests.support.text_tool import DEMO
 from tests.text.test_chat_template import SNIPPETS
 from tests.text.test_tokenizer import SAMPLES
@@ -24,9 +24,13 @@ SMALL = {"hidden": 64, "vocabulary": 280, "tokens": 260, "query_heads": 2, "kv_h
 SPECS = Spec("qwen3_5", **SMALL), Spec("qwen3_5_moe_text", experts=3, mtp=True, **SMALL), Spec("llama", **SMALL)
 
 
+def header(file):
+    return file.read_bytes()[: gguf_files.library().GGUFReader(file).data_offset]
+
+
 def gguf_headers():
-    files = [gguf_files.gguf(checkpoint(spec), "Q4_0") for spec in SPECS] + [gguf_files.mmproj(checkpoint(VISION))]
-    return [file.read_bytes()[: gguf_files.library().GGUFReader(file).data_offset] for file in files]
+    models = [header(gguf_files.gguf(checkpoint(spec), "Q4_0")) for spec in SPECS]
+    return [*models, models[0] + header(gguf_files.mmproj(checkpoint(SPECS[0])))]
 
 
 SEEDS = {
