@@ -16,6 +16,7 @@
 #include "absl/log/log.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
 #include "kernels/cpu/device.h"
 #include "kernels/cpu/thread_pool.h"
 
@@ -97,7 +98,8 @@ HWY_AFTER_NAMESPACE();
 ABSL_FLAG(int, threads, mekong::kernels::cpu::UsableCores(), "Threads in all");
 ABSL_FLAG(uint16_t, rounds, 3, "Rounds for each row");
 ABSL_FLAG(double, seconds, 0.2, "How long to repeat a job in each round");
-ABSL_FLAG(std::vector<std::string>, only, {}, "Run only the rows whose names contain one of these");
+ABSL_FLAG(std::vector<std::string>, only, {},
+          "Run only the rows whose names, less their commas, contain one of these");
 ABSL_FLAG(std::string, instructions, "", "An instruction set other than the host's best, such as AVX2");
 
 namespace mekong::benchmarks {
@@ -182,8 +184,9 @@ void Start(int argc, char** argv) {
 
 bool Wanted(const std::string& name) {
   const std::vector<std::string> parts = absl::GetFlag(FLAGS_only);
+  const std::string plain = absl::StrReplaceAll(name, {{",", ""}});  // commas part the flag's items
   return parts.empty() ||
-         std::ranges::any_of(parts, [&](const auto& part) { return absl::StrContains(name, part); });
+         std::ranges::any_of(parts, [&](const auto& part) { return absl::StrContains(plain, part); });
 }
 
 void Report(const std::string& name, Work work, absl::FunctionRef<void()> job,
