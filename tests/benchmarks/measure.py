@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import math
+import mmap
 import os
 import statistics
 import subprocess
@@ -9,6 +11,7 @@ import time
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,7 +21,7 @@ from tests.benchmarks.models import Models
 from tests.benchmarks.report import Result
 from tests.benchmarks.rows import Row
 
-READ_BYTES = 1 << 20
+READ_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Peers:
 
 
 class Floors:
-    """Drives floor.cc. It also brings the model's files into the page cache."""
+    """Drives floor.cc."""
 
     def __init__(self, setup: Setup, files: Files, stack: contextlib.ExitStack) -> None:
         command = [TEST_BIN / "floor_benchmark", *files.flags(), f"--threads={setup.threads}"]
@@ -38,8 +41,7 @@ class Floors:
             subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1)
         )
         self.weight_bytes = int(self._answer())
-        weights = list(files.model.glob("*.safetensors")) or [files.model]
-        self.read_seconds = min(seconds_to_read(weights) for _ in range(2))
+        self.read_seconds = math.inf
 
     def _answer(self) -> str:
         assert self._tool.stdout
@@ -60,12 +62,16 @@ class Floors:
         return float(seconds), limit
 
 
-def seconds_to_read(files: list[Path]) -> float:
-    buffer, start = bytearray(READ_BYTES), time.perf_counter()
-    for path in files:
-        with path.open("rb", buffering=0) as file:
-            while file.readinto(buffer):
-                pass
+def seconds_to_read(model: Path, threads: int) -> float:
+    """Into fresh huge pages. It leaves the file in the page cache, and a virtual machine's memory warm."""
+    start = time.perf_counter()
+    for path in list(model.glob("*.safetensors")) or [model]:
+        size = path.stat().st_size
+        with path.open("rb") as file, mmap.mmap(-1, size, mmap.MAP_PRIVATE) as memory:
+            memory.madvise(mmap.MADV_HUGEPAGE)
+            with memoryview(memory) as view, ThreadPoolExecutor(threads) as pool:
+                for offset in range(0, size, READ_BYTES):
+                    pool.submit(os.preadv, file.fileno(), [view[offset : offset + READ_BYTES]], offset)
     return time.perf_counter() - start
 
 
@@ -94,6 +100,13 @@ class Session:
         self.model, self.peers = models.path(setup.model), peers
         files = Files(self.model, models.path("mmproj-dense.gguf") if setup.images else None)
         self.floors = Floors(setup, files, stack)
+
+        def prepare_start() -> None:
+            if any(isinstance(row.load, loads.Startup) for row in rows):
+                reads = [seconds_to_read(self.model, setup.threads) for _ in range(2)]
+                self.floors.read_seconds = min(self.floors.read_seconds, *reads)
+
+        prepare_start()
         self.mekong = Mekong(setup, files, stack)
         # A peer reads only GGUF, is built for all of the host's instructions, and has no ranks on a CPU.
         self.comparable = self.model.suffix == ".gguf" and not setup.avx2 and setup.tp == 1
@@ -101,6 +114,7 @@ class Session:
         self.peer_errors: list[str] = []
         if peers.llama_cpp and any(map(self.wants_peer, rows)):
             with noting_failure(self.peer_errors.append):
+                prepare_start()
                 self.peer = LlamaServer(setup, files, peers.llama_cpp, stack)
 
     def wants_peer(self, row: Row) -> bool:
