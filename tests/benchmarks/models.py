@@ -83,5 +83,7 @@ class Models:
             gguf_files.quantize(self.path(f"{shape}-BF16.gguf"), out, kind)
         elif shape == "dense":
             gguf_files.convert(self.path("dense-bf16"), out, merged=False)  # as published files are
+        elif shape == "moe":
+            gguf_files.convert(checkpoint(MOE), out, "BF16", "--no-mtp")
         else:
-            gguf_files.convert(checkpoint(MOE) if shape == "moe" else DEMO, out)
+            gguf_files.convert(DEMO, out)
