@@ -18,6 +18,7 @@ namespace {
 void AddNormRow(const AddNorm& op, int row) {
   float* residual = op.residual[row];
   const int columns = op.residual.columns;
+  if (row == 0) PrefetchBytes(op.weight, columns * sizeof(float));
   if (op.restart) std::fill_n(residual, columns, 0.0f);
   for (int rank = 0; rank < op.ranks; ++rank) {
     const Bf16* partial = op.partial[row] + rank * op.rank_stride;

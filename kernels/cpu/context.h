@@ -52,6 +52,7 @@ class Context {
   // What the thread that runs `task` of `count` runs next unless it is stolen, or `task` at the end of its
   // run.
   int64_t LikelyNext(int64_t task, int64_t count) const { return pool_.LikelyNext(task, count); }
+  void Announce(const ThreadPool::Later& later) { pool_.Announce(later); }
   // For light work, so that a task takes several rows.
   void ForEachRow(int rows, absl::FunctionRef<void(int row)> body);
 

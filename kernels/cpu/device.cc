@@ -10,6 +10,7 @@
 #include <thread>
 #include <variant>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_format.h"
 #include "hwy/targets.h"
 #include "kernels/cpu/context.h"
@@ -22,31 +23,21 @@ namespace {
 
 constexpr int64_t kHugePageBytes = 2 << 20;
 
-template <class T>
-void RunOp(const T& op, Context& context) {
-  Run(op, context);
-}
+// Passes multiply by the same weights in the same order, so each weight foretells the next.
+class WeightOrder {
+ public:
+  // Notes that `weight` comes now, and returns what followed it last time.
+  ThreadPool::Later After(const Weight& weight) {
+    const WeightShape& shape = weight.shape;
+    *after_previous_ = {weight.data, PanelBytes(shape.format, shape.columns), PanelsPerMatrix(shape)};
+    after_previous_ = &after_[weight.data];
+    return *after_previous_;
+  }
 
-void RunOp(const GatedDelta& op, Context& context) {
-  (op.batch.phase == Phase::kPrefill ? RunPrefill : RunDecode)(op, context);
-}
-
-template <ItemOp T>
-void RunOp(const T& op, Context& context) {
-  constexpr int64_t kItemsPerTask = 1024;
-  const int64_t items = op.items();
-  context.ParallelFor(DivideUp(items, kItemsPerTask), [&](int64_t task, Scratch&) {
-    const int64_t first = task * kItemsPerTask, end = std::min(first + kItemsPerTask, items);
-    for (int64_t item = first; item < end; ++item) op(item);
-  });
-}
-
-template <class First, class Second>
-void RunOp(const Fused<First, Second>& op, Context& context) {
-  Run(op.first, context);
-  context.shared().Reset();
-  Run(op.second, context);
-}
+ private:
+  absl::flat_hash_map<const std::byte*, ThreadPool::Later> after_;
+  ThreadPool::Later* after_previous_ = &after_[nullptr];
+};
 
 class PassedFence : public Fence {
  public:
@@ -95,7 +86,7 @@ class CpuDevice : public Device {
   absl::Status ReserveScratch(absl::FunctionRef<void()>) override { return absl::OkStatus(); }
   void Run(const Op& op) override {
     context_.shared().Reset();
-    std::visit([&](const auto& chosen) { RunOp(chosen, context_); }, op);
+    std::visit([&](const auto& chosen) { RunOp(chosen); }, op);
   }
 
   void RunRecorded(uint64_t, absl::FunctionRef<void()> work) override { work(); }
@@ -103,7 +94,40 @@ class CpuDevice : public Device {
   std::unique_ptr<Fence> Mark() override { return std::make_unique<PassedFence>(); }
 
  private:
+  template <class T>
+  void RunOp(const T& op) {
+    cpu::Run(op, context_);
+  }
+
+  void RunOp(const GatedDelta& op) {
+    (op.batch.phase == Phase::kPrefill ? RunPrefill : RunDecode)(op, context_);
+  }
+
+  template <class Out>
+  void RunOp(const LinearOf<Out>& op) {
+    context_.Announce(weights_.After(op.weight));
+    cpu::Run(op, context_);
+  }
+
+  template <ItemOp T>
+  void RunOp(const T& op) {
+    constexpr int64_t kItemsPerTask = 1024;
+    const int64_t items = op.items();
+    context_.ParallelFor(DivideUp(items, kItemsPerTask), [&](int64_t task, Scratch&) {
+      const int64_t first = task * kItemsPerTask, end = std::min(first + kItemsPerTask, items);
+      for (int64_t item = first; item < end; ++item) op(item);
+    });
+  }
+
+  template <class First, class Second>
+  void RunOp(const Fused<First, Second>& op) {
+    RunOp(op.first);
+    context_.shared().Reset();
+    RunOp(op.second);
+  }
+
   Context context_;
+  WeightOrder weights_;
 };
 
 }  // namespace

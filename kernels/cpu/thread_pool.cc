@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <utility>
 
 #include "hwy/cache_control.h"
 
@@ -38,8 +39,8 @@ Range Claim(std::atomic<uint64_t>& tasks, bool owner) {
 }
 
 // Spins and then yields until the condition holds, for at most kYieldTime.
-template <class Condition>
-bool Await(Condition condition) {
+template <class Condition, class Meanwhile>
+bool Await(Condition condition, Meanwhile& meanwhile) {
   const auto start = std::chrono::steady_clock::now();
   while (!condition()) {
     const auto waited = std::chrono::steady_clock::now() - start;
@@ -47,6 +48,7 @@ bool Await(Condition condition) {
     if (waited > kSpinTime) {
       std::this_thread::yield();
     } else {
+      meanwhile();
       hwy::Pause();
     }
   }
@@ -63,6 +65,18 @@ void LeaveCore(int core) {
 }
 
 }  // namespace
+
+void ThreadPool::Fetcher::Aim(const std::byte* start) {
+  if (std::exchange(start_, start) != start) fetched_ = 0;
+}
+
+void ThreadPool::Fetcher::operator()() {
+  constexpr int kMostBytes = 256 << 10, kBytesPerCall = 4096;
+  if (start_ == nullptr || fetched_ == kMostBytes) return;
+  for (const int end = fetched_ + kBytesPerCall; fetched_ < end; fetched_ += 64) {
+    __builtin_prefetch(start_ + fetched_, 0, 2);
+  }
+}
 
 ThreadPool::ThreadPool(int threads) : shares_(threads) {
   for (int thread = 1; thread < threads; ++thread) helpers_.emplace_back(&ThreadPool::Serve, this, thread);
@@ -85,6 +99,8 @@ void ThreadPool::Run(int64_t count, Body body) {
   unfinished_.store(count, std::memory_order_relaxed);
   for (int thread = 0; thread < threads(); ++thread) {
     const uint64_t first = count * thread / threads(), end = count * (thread + 1) / threads();
+    shares_[thread].later.store(later_.data + later_.tasks * thread / threads() * later_.task_bytes,
+                                std::memory_order_relaxed);
     shares_[thread].tasks.store(first + end * kEndUnit, std::memory_order_release);
   }
   ++loop_;
@@ -92,7 +108,9 @@ void ThreadPool::Run(int64_t count, Body body) {
 
   Work(0);
   const auto finished = [&] { return unfinished_.load(std::memory_order_acquire) == 0; };
-  if (Await(finished)) return;
+  callers_fetcher_.Aim(later_.data);
+  callers_fetcher_();
+  if (Await(finished, callers_fetcher_)) return;
   while (!finished()) std::this_thread::yield();
 }
 
@@ -116,16 +134,18 @@ void ThreadPool::Work(int thread) {
 }
 
 void ThreadPool::Serve(int thread) {
-  for (uint32_t loop = AwaitLoop(0); !stopping_; loop = AwaitLoop(loop)) {
+  Fetcher fetcher;
+  for (uint32_t loop = AwaitLoop(0, fetcher); !stopping_; loop = AwaitLoop(loop, fetcher)) {
     // Linux likes to wake a thread beside the one that woke it, and can take seconds to part two busy ones.
     if (const int core = sched_getcpu(); core == callers_core_.load(std::memory_order_relaxed))
       LeaveCore(core);
     Work(thread);
+    fetcher.Aim(shares_[thread].later.load(std::memory_order_relaxed));
   }
 }
 
-uint32_t ThreadPool::AwaitLoop(uint32_t seen) {
-  if (!Await([&] { return loop_.load(std::memory_order_acquire) != seen; })) {
+uint32_t ThreadPool::AwaitLoop(uint32_t seen, Fetcher& fetcher) {
+  if (!Await([&] { return loop_.load(std::memory_order_acquire) != seen; }, fetcher)) {
     ++sleepers_;
     loop_.wait(seen);
     --sleepers_;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <cstddef>
 #include <cstdint>
 #include <thread>
 #include <vector>
@@ -27,18 +28,41 @@ class ThreadPool {
   // The task after `task` in the run that its thread starts with, or `task` at the run's end.
   int64_t LikelyNext(int64_t task, int64_t count) const;
 
+  // Memory that a later loop will read, as `tasks` equal parts.
+  struct Later {
+    const std::byte* data = nullptr;
+    int64_t task_bytes = 0;
+    int64_t tasks = 0;
+  };
+  // From the next loop on, a thread with nothing to do fetches the start of its run into its cache.
+  void Announce(const Later& later) { later_ = later; }
+
  private:
   // The tasks that a thread has left: the first in the low half, the end in the high half.
   struct alignas(64) Share {
     std::atomic<uint64_t> tasks = 0;
+    std::atomic<const std::byte*> later = nullptr;
+  };
+
+  // Fetches a little at each call, since a processor drops the requests that it has no room for.
+  class Fetcher {
+   public:
+    void Aim(const std::byte* start);
+    void operator()();
+
+   private:
+    const std::byte* start_ = nullptr;
+    int fetched_ = 0;
   };
 
   void Serve(int thread);
   void Work(int thread);
-  uint32_t AwaitLoop(uint32_t seen);
+  uint32_t AwaitLoop(uint32_t seen, Fetcher& fetcher);
 
   std::vector<Share> shares_;
   std::vector<std::thread> helpers_;
+  alignas(64) Later later_;
+  Fetcher callers_fetcher_;
   alignas(64) std::atomic<uint32_t> loop_ = 0;  // counts calls of Run
   const Body* body_ = nullptr;
   std::atomic<int> callers_core_ = -1;

@@ -82,7 +82,7 @@ class Bench {
   // With random weights no draft is right, so the tokens counted are those that are verified.
   void Decode(int sequences, int drafts, int length) {
     const std::string name =
-        absl::StrFormat("Decode, %d streams at %d, %d drafts", sequences, length, drafts);
+        absl::StrFormat("Decode, %d streams at %d with %d drafts", sequences, length, drafts);
     if (!Wanted(name)) return;
     wire::Step step;
     for (int slot = 0; slot < sequences; ++slot) step.add_decode(slot);
