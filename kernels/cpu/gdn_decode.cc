@@ -89,7 +89,7 @@ Head HeadOf(const GatedDelta& op, int task) {
 void Decode(const GatedDelta& op, int task, int next_task, Scratch& scratch) {
   const Head head = HeadOf(op, task), next_head = HeadOf(op, next_task);
   const Segment& segment = head.segment();
-  if (next_task != task) next_head.PrefetchInputs();
+  if (next_task != task && next_task % op.batch.sequences == 0) next_head.PrefetchTaps();
   Tokens& tokens = *scratch.Take<Tokens>(1);
   Strip& spare = *scratch.Take<Strip>(1);
   Strip* matrix = segment.commit_position > 0 ? head.Matrix(head.pages()) : scratch.Take<Strip>(kStrips);
@@ -100,6 +100,7 @@ void Decode(const GatedDelta& op, int task, int next_task, Scratch& scratch) {
   for (int first = segment.state_position; first < head.end(); first += tokens.count) {
     const int kept = segment.commit_position - first, left = head.end() - first;
     head.Read(first, left <= kChunk ? left : std::min(kept, kChunk), tokens);
+    if (next_task != task) next_head.PrefetchInputs();
     for (int i = 0; i < kStrips; ++i) {
       const Strip& upcoming = i + 1 < kStrips     ? matrix[i + 1]
                               : next_task != task ? *next_head.Matrix(next_head.pages())

@@ -117,13 +117,16 @@ class Head {
     __builtin_prefetch(op_.out[Row(position)] + head_ * kSize + piece * kSize / kPieces);
   }
 
-  // All that a few rows need but the matrix.
-  void PrefetchInputs() const {
+  // Those of a few rows, and the ring's.
+  HWY_INLINE void PrefetchInputs() const {
     const int last = std::min(end(), segment_.position + 1 + kMaxDrafts);
     for (int i = std::max(segment_.state_position - kWindow, 0); i < last; ++i) {
       PrefetchBytes(&ring_[i % kRingTokens], sizeof(GdnInput));
       for (int piece = 0; i >= segment_.position && piece < kPieces; ++piece) PrefetchRow(i, piece);
     }
+  }
+
+  HWY_INLINE void PrefetchTaps() const {
     for (int tap = 0; tap < kConvTaps; ++tap) {
       for (const int column : columns_)
         PrefetchBytes(op_.conv + tap * channels_ + column, kSize * sizeof(float));
