@@ -2,15 +2,18 @@
 
 #include <sched.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <chrono>
 #include <cstring>
+#include <memory>
 #include <thread>
 #include <variant>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
 #include "hwy/targets.h"
 #include "kernels/cpu/context.h"
@@ -39,6 +42,41 @@ class WeightOrder {
   ThreadPool::Later* after_previous_ = &after_[nullptr];
 };
 
+absl::StatusOr<Buffer> Map(int64_t bytes, Placement placement) {
+  const int64_t alignment = bytes >= kHugePageBytes ? kHugePageBytes : 1, mapped = bytes + alignment;
+  void* start =
+      mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (start == MAP_FAILED) {
+    return absl::ResourceExhaustedError(
+        absl::StrFormat("Cannot allocate %.2f GiB of memory: %s.", bytes / 0x1p30, std::strerror(errno)));
+  }
+  const auto address = reinterpret_cast<uintptr_t>(start);
+  std::byte* data = static_cast<std::byte*>(start) + (RoundUp(address, alignment) - address);
+  madvise(data, bytes, placement == Placement::kSparse ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);
+  return Buffer(data, [start, mapped](std::byte*) { munmap(start, mapped); });
+}
+
+// Lays buffers side by side, so that weights of a megabyte or two are wholly on huge pages.
+class Arena {
+ public:
+  static constexpr int64_t kBytes = 256 << 20;
+
+  absl::StatusOr<Buffer> Take(int64_t bytes) {
+    bytes = RoundUp(bytes, getpagesize());
+    if (bytes > left_) {
+      ABSL_ASSIGN_OR_RETURN(block_, Map(kBytes, Placement::kDevice));
+      left_ = kBytes;
+    }
+    std::byte* data = block_.get() + kBytes - left_;
+    left_ -= bytes;
+    return Buffer(data, [block = block_, bytes](std::byte* own) { madvise(own, bytes, MADV_DONTNEED); });
+  }
+
+ private:
+  std::shared_ptr<std::byte> block_;
+  int64_t left_ = 0;
+};
+
 class PassedFence : public Fence {
  public:
   absl::StatusOr<bool> Reached() override { return true; }
@@ -63,17 +101,8 @@ class CpuDevice : public Device {
   void* NativeStream() const override { return nullptr; }
 
   absl::StatusOr<Buffer> Allocate(int64_t bytes, Placement placement) override {
-    const int64_t alignment = bytes >= kHugePageBytes ? kHugePageBytes : 1, mapped = bytes + alignment;
-    void* start =
-        mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (start == MAP_FAILED) {
-      return absl::ResourceExhaustedError(
-          absl::StrFormat("Cannot allocate %.2f GiB of memory: %s.", bytes / 0x1p30, std::strerror(errno)));
-    }
-    const auto address = reinterpret_cast<uintptr_t>(start);
-    std::byte* data = static_cast<std::byte*>(start) + (RoundUp(address, alignment) - address);
-    madvise(data, bytes, placement == Placement::kSparse ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);
-    return Buffer(data, [start, mapped](std::byte*) { munmap(start, mapped); });
+    const bool shares = placement == Placement::kDevice && bytes >= 64 << 10 && bytes <= Arena::kBytes / 4;
+    return shares ? arena_.Take(bytes) : Map(bytes, placement);
   }
   void Copy(void* to, const void* from, int64_t bytes) override {
     if (bytes > 0) std::memmove(to, from, bytes);
@@ -127,6 +156,7 @@ class CpuDevice : public Device {
   }
 
   Context context_;
+  Arena arena_;
   WeightOrder weights_;
 };
 

@@ -62,6 +62,9 @@ void PackIntegers(WeightFormat format, Matrix<const uint8_t> codes, const uint32
 void UnpackIntegers(WeightFormat format, const std::byte* panel, int output, int columns, Bf16* to) {
   const uint32_t* words = reinterpret_cast<const uint32_t*>(panel) + output;
   const int bits = format.bits(), step = std::min(format.group(), kGroupColumns);
+  // Each word is in a cache line of its own, and they would miss one by one.
+  for (int64_t i = 0; i < IntegerPanelBytes(format, columns); i += kLineBytes)
+    __builtin_prefetch(panel + i + 4 * output);
   for (int first = 0; first < columns; first += step) {
     const GroupPlace place = PlaceOf(format, columns, first);
     const GroupScale scale =

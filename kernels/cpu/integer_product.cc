@@ -76,8 +76,8 @@ HWY_INLINE void MultiplySpan(const Tile& tile, size_t span, size_t output, Fetch
       if (next % 2 == 0) fetch();
       Bytes levels[kVectors];
       HWY_UNROLL(4)
-      for (size_t i = 0; i < kVectors; ++i) levels[i] =
-          LevelsOfQuad<kKind.codes>(codes + i * kLanes, first, next);
+      for (size_t i = 0; i < kVectors; ++i)
+        levels[i] = LevelsOfQuad<kKind.codes>(codes + i * kLanes, first, next);
       ForEachSum<kRows>([&](int row, int i) HWY_ATTR {
         dots[row][i].Add(levels[i], SplatQuad(tile.in[row].values + span * kKind.span + (first + next) * 4),
                          next % 2);
@@ -153,11 +153,14 @@ template <Kind kKind, int kRows>
   constexpr int kStrip = TileVectors(kRows) * kLanes;
   // Enough for a lone tile to fetch every cache line of its codes and of their scales.
   constexpr int kFetches = DivideUp((kKind.bits() + 1) * kStrip, kPanelWidth);
+  // Where memory is all that holds a tile up, weights stay out of the outer caches.
+  constexpr int kLocality = kRows <= 2 ? 0 : 3;
   const Tile tile = shared;
   for (int span = 0; span < tile.spans; ++span) {
     const std::byte* next = tile.fetch + span * tile.fetch_per_span;
     const auto fetch = [&] {
-      HWY_UNROLL(9) for (int i = 0; i < kFetches; ++i, next += kCacheLine) __builtin_prefetch(next);
+      HWY_UNROLL(9)
+      for (int i = 0; i < kFetches; ++i, next += kCacheLine) __builtin_prefetch(next, 0, kLocality);
     };
     HWY_UNROLL(1) for (size_t output = 0; output < kPanelWidth; output += kStrip) {
       MultiplySpan<kKind, kRows>(tile, span, output, fetch, [&](int row, int i, Floats a, Floats b) HWY_ATTR {
@@ -222,13 +225,18 @@ Method MethodFor(const IntegerProduct& product) {
       product.in.columns, ScalesByPowersOfTwo(product.format, product.phase));
 }
 
+// Bytes: enough to cover memory's latency. More would overfill the queue of misses, which drops prefetches.
+int64_t LookAhead(WeightFormat format, int rows, int tiles) {
+  return (rows <= 2 ? 8 << 10 : 11 << 10) + (tiles > 1 ? IntegerPanelBytes(format, kSliceColumns) : 0);
+}
+
 void MultiplySlices(const IntegerProduct& product, absl::FunctionRef<void(int, int)> done) {
-  constexpr int kLookAhead = 10 << 10, kTilesPerCall = 4;
+  constexpr int kTilesPerCall = 4;
   const WeightFormat format = product.format;
   const Method method = MethodFor(product);
   const int rows = product.in.columns, tiles = DivideUp<int>(rows, method.tiles.size());
   const int fewest = rows / tiles, with_more = rows % tiles;
-  const int64_t look_ahead = kLookAhead + (tiles > 1 ? IntegerPanelBytes(format, kSliceColumns) : 0);
+  const int64_t look_ahead = LookAhead(format, rows, tiles);
   SliceScales scales;
   alignas(64) uint32_t levels[kSliceGroups * kQuads * kPanelWidth];
   const std::byte* slice = product.panel;
