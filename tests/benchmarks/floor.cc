@@ -23,7 +23,7 @@ void Main() {
   const absl::StatusOr<checkpoint::Checkpoint> checkpoint = checkpoint::Open(location);
   QCHECK_OK(checkpoint);
   const Floors floors(*checkpoint, absl::GetFlag(FLAGS_quantize));
-  std::cout << absl::StrFormat("%.0f", floors.weight_bytes()) << std::endl;
+  std::cout << absl::StrFormat("%.0f", floors.weight_bytes()) << '\n' << std::flush;
   for (std::string line; std::getline(std::cin, line);) {
     const Limits limits = MeasureLimits();
     std::istringstream passes(line);
@@ -35,7 +35,7 @@ void Main() {
       if (image_tokens > 0) work.flops += TowerFlops(checkpoint->shape, image_tokens);
       seconds += times * Floor(work, limits);
     }
-    std::cout << seconds << ' ' << Bound(work, limits) << std::endl;
+    std::cout << seconds << ' ' << Bound(work, limits) << '\n' << std::flush;
   }
 }
 

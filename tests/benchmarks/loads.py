@@ -20,6 +20,7 @@ from tests.support.server import MEKONG, user
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 PROSE = "\n".join(topics.values())  # Python's manual: English with some code
+STREAM_CONTEXT = 256  # the most tokens that one of several streams reaches
 
 type Arrivals = list[list[tuple[float, int]]]  # for each stream, times with the tokens until then
 
@@ -40,6 +41,10 @@ class Sample:
     value: float  # seconds; for memory, bytes
     tokens: int = 0  # in that time
     passes: tuple[Pass, ...] = ()  # that it cannot do without
+
+
+class Bunched(Exception):
+    """Tokens arrived all at once, as they do when the client is held up, so the round says nothing."""
 
 
 class Load:
@@ -95,7 +100,7 @@ class Decode(Load):
     def run(self, engine: Engine) -> Arrivals:
         arrivals: Arrivals = [[] for _ in range(self.streams)]
         # The first streams go on until the last has had its turn.
-        limit = {"max_tokens": 1 + self.tokens + 2 * (self.streams - 1)}
+        limit = {"max_tokens": 1 + self.tokens if self.streams == 1 else STREAM_CONTEXT - self.context - 2}
 
         def read(stream: int) -> None:
             with contextlib.closing(engine.stream(COMPLETIONS, SAMPLING | limit | self.body(engine, stream))) as events:
@@ -122,7 +127,7 @@ def seconds_a_token(arrivals: Arrivals) -> float:
     start, end = max(own[0][0] for own in arrivals), min(own[-1][0] for own in arrivals)
     spans = [[event for event in own if start <= event[0] <= end] for own in arrivals]
     if any(len(span) < 2 for span in spans):
-        raise RuntimeError("the streams did not all run at once")
+        raise Bunched("the streams were not seen running together")
     return 1 / statistics.mean((span[-1][1] - span[0][1]) / (span[-1][0] - span[0][0]) for span in spans)
 
 
@@ -254,7 +259,10 @@ class OverGrpc(Load):
         else:
             prompt, reply, figure = self.load.context, 1 + self.load.tokens, "time_per_token_ms"
         flags = ["--input-tokens", prompt, "--output-tokens", reply, "--requests", 1, "--warmup", 0, "--json"]
-        return self.load.sample(json.loads(mekong(engine, "bench", *flags))[figure]["mean"] / 1000)
+        milliseconds = json.loads(mekong(engine, "bench", *flags))[figure]
+        if not milliseconds:
+            raise Bunched("the reply came as one message")
+        return self.load.sample(milliseconds["mean"] / 1000)
 
 
 @dataclass(frozen=True)

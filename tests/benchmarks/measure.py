@@ -22,6 +22,7 @@ from tests.benchmarks.report import Result
 from tests.benchmarks.rows import Row
 
 READ_BYTES = 32 << 20
+RETRIES = 5
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,13 @@ def seconds_to_read(model: Path, threads: int) -> float:
     return time.perf_counter() - start
 
 
+def take(load: loads.Load, engine: Engine, turn: int) -> loads.Sample:
+    for _ in range(RETRIES):
+        with contextlib.suppress(loads.Bunched):
+            return load(engine, turn)
+    return load(engine, turn)
+
+
 def llama_bench(command: list[str], model: Path, row: Row) -> float:
     """The median seconds for each token."""
     flags = ["-m", str(model), "-t", str(row.setup.threads), "-r", str(row.rounds), "-o", "json"]
@@ -125,11 +133,11 @@ class Session:
         errors = list(self.peer_errors)
         samples, floors, peer_values = [], [], []
         for turn in range(row.rounds):
-            samples.append(row.load(self.mekong, turn))
+            samples.append(take(row.load, self.mekong, turn))
             floor = self.floors(row.load, samples[-1])
             if self.peer and self.wants_peer(row) and not errors:
                 with noting_failure(errors.append):
-                    peer_values.append(row.load(self.peer, turn).value)
+                    peer_values.append(take(row.load, self.peer, turn).value)
             floors.append(min(floor, self.floors(row.load, samples[-1])))  # a disturbed probe would flatter
         result.value = statistics.median_low(sample.value for sample in samples)
         result.tokens = next(sample.tokens for sample in samples if sample.value == result.value)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from tests.benchmarks import loads
 from tests.benchmarks.engines import Setup
-from tests.benchmarks.loads import Decode, Load, Prefill
+from tests.benchmarks.loads import STREAM_CONTEXT, Decode, Load, Prefill
 from tests.benchmarks.models import GGUF_TYPES, SAFETENSORS
 
 
@@ -37,7 +37,7 @@ def of_a_model(table: str, name: str, setup: Setup, label: str = "") -> Iterator
 
 
 def streams(table: str, name: str, setup: Setup, count: int) -> Row:
-    setup = replace(setup, streams=count, context=256)
+    setup = replace(setup, streams=count, context=STREAM_CONTEXT)
     return Row(table, f"{name}, {count} streams", setup, Decode(count, tokens=16), rounds=3 if count < 64 else 1)
 
 
@@ -96,7 +96,13 @@ def all_rows(threads: list[int]) -> Iterator[Row]:
     yield from experts(base)
     for count in 3, 16, 64:
         yield streams("Streams", "BF16", base, count)
-    yield Row("Streams", "BF16, 64 prompts at once", replace(base, streams=64, context=256), loads.Burst(64), rounds=1)
+    yield Row(
+        "Streams",
+        "BF16, 64 prompts at once",
+        replace(base, streams=64, context=STREAM_CONTEXT),
+        loads.Burst(64),
+        rounds=1,
+    )
     yield streams("Streams", "Q4_K_M", both["Q4_K_M"], 16)
     yield from features(base)
     demo = replace(base, model="demo-BF16.gguf", context=1024)
