@@ -12,8 +12,8 @@ namespace mekong::coordinator {
 // its own, counted as TowerPlan does.
 class PrefillBudget {
  public:
-  explicit PrefillBudget(absl::Duration max_stall)
-      : target_seconds_(0.9 * absl::ToDoubleSeconds(max_stall)) {}
+  PrefillBudget(absl::Duration max_stall, double least_work)
+      : target_seconds_(0.9 * absl::ToDoubleSeconds(max_stall)), least_work_(least_work) {}
 
   // Attention makes a token dearer the later it comes, and the decode kernels are slower on many rows.
   static double RowWork(int position, bool replay) { return (1 + position / 16384.0) * (replay ? 2 : 1); }
@@ -21,15 +21,16 @@ class PrefillBudget {
   double work() const { return work_; }
 
   // A pass has a fixed cost too, so scaling up from a quick one never overshoots, and scaling down from a
-  // slow one converges.
-  void Observe(double work, double seconds) {
+  // slow one converges. Streams that take longer than the stall for a token can wait that long again.
+  void Observe(double work, double seconds, double decode_seconds) {
     if (work <= 0 || seconds <= 0) return;
-    const double fitting = work * target_seconds_ / seconds;
-    work_ = seconds > target_seconds_ ? fitting : std::max(work_, fitting);
+    const double target = std::max(target_seconds_, decode_seconds), fitting = work * target / seconds;
+    work_ = std::max(least_work_, seconds > target ? fitting : std::max(work_, fitting));
   }
 
  private:
   const double target_seconds_;
+  const double least_work_;
   double work_ = kPageTokens;
 };
 

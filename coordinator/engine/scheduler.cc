@@ -45,8 +45,9 @@ Scheduler::Scheduler(EngineOptions options)
     : options_(std::move(options)),
       roster_(options_),
       embeddings_(options_),
-      prefill_budget_(options_.max_stall),
-      tower_budget_(options_.max_stall),
+      // One chunk may always be read, and so may as many short prompts as would fill it.
+      prefill_budget_(options_.max_stall, /*least_work=*/kPageTokens),
+      tower_budget_(options_.max_stall, /*least_work=*/0),
       draft_vocabulary_(options_.limits.token_count()),
       outputs_by_slot_(options_.limits.slots()) {}
 
@@ -217,8 +218,8 @@ void Scheduler::OnStepResult(const wire::StepResult& result) {
     Complete(task, output);
   }
   if (step.batch > 0) draft_depth_.Observe(tally);
-  prefill_budget_.Observe(step.work.chunks, result.prefill_seconds());
-  tower_budget_.Observe(step.work.tower, result.encode_seconds());
+  prefill_budget_.Observe(step.work.chunks, result.prefill_seconds(), result.decode_seconds());
+  tower_budget_.Observe(step.work.tower, result.encode_seconds(), result.decode_seconds());
   in_flight_.pop_front();
 }
 

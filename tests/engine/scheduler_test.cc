@@ -77,6 +77,17 @@ TEST(Scheduler, PromptsHoldUpStreamsForAtMostTheStallOrOneChunk) {
   }
 }
 
+TEST(Scheduler, ABurstOfShortPromptsSharesPassesHoweverSlowTheyAre) {
+  Simulation sim(FakeOptions(/*slots=*/64));
+  sim.behavior.prefill_seconds = [](int rows) { return 0.2 + 0.001 * rows; };
+  sim.Submit(Ask(Text(0, 5), 1000));
+  sim.Steps(3);
+  StreamPtr last;
+  for (int i = 1; i <= 48; ++i) last = sim.Submit(Ask(Text(i, 15), 100));
+  sim.Steps(48 / 4 + 2);
+  EXPECT_FALSE(last->replies[0].empty());
+}
+
 TEST(Scheduler, ShortPromptsPassALongOneWithoutStarvingIt) {
   Simulation sim;
   const StreamPtr slow = sim.Submit(Ask(Text(0, 20480), 1));
