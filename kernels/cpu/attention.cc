@@ -27,6 +27,7 @@ static_assert(kPageTokens == kPanelWidth);
 constexpr int kSpanKeys = 4 * kPageTokens;
 constexpr int kQueriesPerBlock = 16 * kTileRows;
 constexpr int kMostRowsToSplit = 8;
+constexpr int kTasksPerThread = 16;
 
 // Consecutive rows of a segment, and one KV head. Its queries are numbered row by row, then head by head.
 struct Block {
@@ -142,57 +143,66 @@ void Weigh(float* scores, int first, int end, float scale, Bf16* weights, float&
   total = hn::ReduceSum(kF32, sum);
 }
 
-// Attends for the queries of one block.
+// Attends for the queries of one block. `afterwards` is what the thread will read once it has seen the last
+// key.
 class Attender {
  public:
-  Attender(const Attention& op, const Block& block, Scratch& scratch)
+  Attender(const Attention& op, const Block& block, const Bf16* afterwards, Scratch& scratch)
       : op_(op),
         block_(block),
+        size_(op.cache.layout.head_size),
+        afterwards_(afterwards),
         queries_(MakeQueries(op, block, scratch)),
         scores_(scratch.Take<float>(block.queries(), kSpanKeys)),
         weights_(scratch.Take<Bf16>(block.queries(), kSpanKeys)) {}
 
   void Attend(int span, const Partial& to) const {
-    const int size = op_.HeadColumns(), first = span * kSpanKeys;
-    const int seen = block_.keys, end = std::min(first + kSpanKeys, seen);
-    const int64_t half_bytes = op_.cache.layout.KvHeadBytes() / 2;
-
-    for (int key = first; key < end; key += kPageTokens) {
-      const int next = key + kPageTokens;
-      MultiplyPanel(
-          {.in = queries_,
-           .panel = Keys(op_, block_, key),
-           .sums = scores_.Columns(key - first, kPageTokens),
-           .upcoming = {next < end ? Keys(op_, block_, next) : Values(op_, block_, first), half_bytes}});
-    }
-
-    const float scale = 1 / std::sqrt(static_cast<float>(op_.cache.layout.head_size));
+    const int first = span * kSpanKeys, end = std::min(first + kSpanKeys, block_.keys);
+    ScoreKeys(first, end);
+    const float scale = 1 / std::sqrt(static_cast<float>(size_));
     for (int i = 0; i < queries_.rows; ++i) {
       const int last = std::min(op_.KeysEnd(block_.position + i / block_.heads), end);
       Weigh(scores_[i], std::max(op_.first_key - first, 0), last - first, scale, weights_[i], to.peaks[i],
             to.totals[i]);
     }
+    SumValues(first, end, to.values);
+  }
 
+ private:
+  // A page's keys, or its values.
+  Upcoming Half(const Bf16* data) const { return {data, op_.cache.layout.KvHeadBytes() / 2}; }
+
+  void ScoreKeys(int first, int end) const {
     for (int key = first; key < end; key += kPageTokens) {
-      const int next = key + kPageTokens, count = RoundUp(std::min(kPageTokens, end - key), 2);
-      Upcoming upcoming;
-      if (next < seen)
-        upcoming = {next < end ? Values(op_, block_, next) : Keys(op_, block_, next), half_bytes};
+      const int after = key + kPageTokens;
+      MultiplyPanel({.in = queries_,
+                     .panel = Keys(op_, block_, key),
+                     .sums = scores_.Columns(key - first, kPageTokens),
+                     .upcoming = Half(after < end ? Keys(op_, block_, after) : Values(op_, block_, first))});
+    }
+  }
+
+  void SumValues(int first, int end, Matrix<float> sums) const {
+    for (int key = first; key < end; key += kPageTokens) {
+      const int after = key + kPageTokens, count = RoundUp(std::min(kPageTokens, end - key), 2);
       const Bf16* values = Values(op_, block_, key);
-      for (int d = 0; d < size; d += kPanelWidth) {
-        MultiplyPanel(
-            {.in = weights_.Columns(key - first, count),
-             .panel = values + d * kPageTokens,
-             .sums = to.values.Columns(d, kPanelWidth),
-             .accumulate = key > first,
-             .upcoming = upcoming.data ? upcoming.Part(d, kPanelWidth, to.values.columns) : upcoming});
+      const Bf16* next = after < end           ? Values(op_, block_, after)
+                         : after < block_.keys ? Keys(op_, block_, after)
+                                               : afterwards_;
+      for (int d = 0; d < size_; d += kPanelWidth) {
+        MultiplyPanel({.in = weights_.Columns(key - first, count),
+                       .panel = values + d * kPageTokens,
+                       .sums = sums.Columns(d, kPanelWidth),
+                       .accumulate = key > first,
+                       .upcoming = Half(next).Part(d, kPanelWidth, size_)});
       }
     }
   }
 
- private:
   const Attention& op_;
   const Block& block_;
+  int size_;
+  const Bf16* afterwards_;
   Matrix<Bf16> queries_;
   Matrix<float> scores_;
   Matrix<Bf16> weights_;
@@ -231,8 +241,7 @@ void WriteOut(const Attention& op, const Block& block, const Partial& sum) {
   }
 }
 
-void AttendWhole(const Attention& op, const Block& block, Scratch& scratch) {
-  const Attender attender(op, block, scratch);
+void AttendWhole(const Attention& op, const Block& block, const Attender& attender, Scratch& scratch) {
   const Partial sum = TakePartial(op, block, scratch), next = TakePartial(op, block, scratch);
   attender.Attend(0, sum);
   for (int span = 1; span < block.spans(); ++span) {
@@ -265,6 +274,32 @@ std::vector<Block> Cut(const Attention& op, RowsOf rows_of) {
   return blocks;
 }
 
+// A whole block, or some spans of one whose results are folded later.
+struct Task {
+  const Block* block;
+  int first_span = 0;
+  std::span<Partial> partials;  // one for each span; none for a whole block
+};
+
+// Splits blocks of a few rows when there are too few of them to keep all threads busy.
+std::vector<Task> Plan(const Attention& op, std::span<const Block> blocks, Context& context) {
+  const int tasks_each = DivideUp<int>(kTasksPerThread * context.threads(), std::max<int>(blocks.size(), 1));
+  std::vector<Task> tasks;
+  for (const Block& block : blocks) {
+    const int spans = block.spans(), spans_each = DivideUp(spans, tasks_each);
+    if (block.rows > kMostRowsToSplit || spans_each == spans) {
+      tasks.push_back({&block});
+      continue;
+    }
+    const std::span partials(context.shared().Take<Partial>(spans), spans);
+    for (Partial& partial : partials) partial = TakePartial(op, block, context.shared());
+    for (int first = 0; first < spans; first += spans_each) {
+      tasks.push_back({&block, first, partials.subspan(first, std::min(spans_each, spans - first))});
+    }
+  }
+  return tasks;
+}
+
 void RunAttention(const Attention& op, Context& context) {
   if (op.all_keys == 0) {
     const std::vector<Block> pages = Cut(op, [](const Segment&, int) { return kPageTokens; });
@@ -277,33 +312,19 @@ void RunAttention(const Attention& op, Context& context) {
     return segment.rows <= kMostRowsToSplit ? segment.position + segment.rows
                                             : DivideUp(kQueriesPerBlock, heads);
   });
-  struct Task {
-    const Block* block;
-    int span;  // or -1 for all of them
-    Partial partial;
-  };
-  std::vector<Task> tasks;
-  std::vector<size_t> splits;  // the first task of each block that is split into spans
-  for (const Block& block : blocks) {
-    if (block.rows > kMostRowsToSplit || block.spans() == 1 || blocks.size() >= 16 * context.threads()) {
-      tasks.push_back({&block, -1});
-      continue;
-    }
-    splits.push_back(tasks.size());
-    for (int span = 0; span < block.spans(); ++span) {
-      tasks.push_back({&block, span, TakePartial(op, block, context.shared())});
-    }
-  }
-
+  std::vector<Task> tasks = Plan(op, blocks, context);
   context.ParallelFor(tasks.size(), [&](int64_t i, Scratch& scratch) HWY_ATTR {
-    const Task& task = tasks[i];
-    if (task.span < 0) return AttendWhole(op, *task.block, scratch);
-    Attender(op, *task.block, scratch).Attend(task.span, task.partial);
+    const Task &task = tasks[i], &next = tasks[context.LikelyNext(i, tasks.size())];
+    const Attender attender(op, *task.block, Keys(op, *next.block, next.first_span * kSpanKeys), scratch);
+    if (task.partials.empty()) return AttendWhole(op, *task.block, attender, scratch);
+    for (int j = 0; j < task.partials.size(); ++j) attender.Attend(task.first_span + j, task.partials[j]);
   });
-  context.ParallelFor(splits.size(), [&](int64_t i, Scratch&) HWY_ATTR {
-    const Task* spans = &tasks[splits[i]];
-    for (int span = 1; span < spans->block->spans(); ++span) Fold(spans[span].partial, spans->partial);
-    WriteOut(op, *spans->block, spans->partial);
+
+  std::erase_if(tasks, [](const Task& task) { return task.partials.empty() || task.first_span > 0; });
+  context.ParallelFor(tasks.size(), [&](int64_t i, Scratch&) HWY_ATTR {
+    const Partial* partials = tasks[i].partials.data();
+    for (int span = 1; span < tasks[i].block->spans(); ++span) Fold(partials[span], partials[0]);
+    WriteOut(op, *tasks[i].block, partials[0]);
   });
 }
 

@@ -210,7 +210,9 @@ class Shortlister {
     const Draw& draw = op_.sampler.draws[row];
     const SamplingParams& params = op_.sampler.params[draw.slot];
     const int first = span * kSpan, end = std::min(first + kSpan, op_.logits.columns);
-    Survey survey = {.finite = AllFinite(op_.logits[row], first, end)};
+    // A finite score comes from a finite logit, so most rows' logits need not be read again.
+    Survey survey = {.finite =
+                         AllFinite(op_.scores[row], first, end) || AllFinite(op_.logits[row], first, end)};
     if (draw.given < 0 && params.Narrow()) {
       FindPeaks(op_.scores[row], first, end, score_peaks_[row]);
     } else if (draw.given < 0) {
