@@ -163,8 +163,8 @@ absl::StatusOr<std::vector<std::string>> ChooseModel(const FileNames& files, std
   }
   const Name& model = found.front();
   if (!model.parts) return std::vector{model.file};
-  std::vector<std::string> parts;
-  for (int part = 0; part < model.parts->count; ++part) parts.push_back(model.parts->Of(part));
+  std::vector<std::string> parts(model.parts->count);
+  for (int part = 0; part < model.parts->count; ++part) parts[part] = model.parts->Of(part);
   return parts;
 }
 

@@ -160,7 +160,7 @@ class GgufFile::Parser {
   template <class T>
   T Read() {
     const std::string_view bytes = Take(sizeof(T));
-    return bytes.empty() ? 0 : Load<T>(bytes.data());
+    return bytes.empty() ? 0 : Load<T>(&bytes.front());
   }
 
   std::string_view Take(int64_t bytes) {

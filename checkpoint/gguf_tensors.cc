@@ -144,7 +144,7 @@ StoredTensor RowsOf(const StoredTensor& whole, Span rows) {
   return part;
 }
 
-absl::Status Put(const std::string& name, StoredTensor tensor, StoredTensors& tensors) {
+absl::Status Put(const std::string& name, StoredTensor&& tensor, StoredTensors& tensors) {
   if (tensor.shape.size() == 1 && tensor.bytes < 2 * tensor.rows()) {
     return Bad(tensor, "has type ", tensor.type_name, ", but a vector must be F32, F16 or BF16");
   }
