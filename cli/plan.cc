@@ -21,7 +21,7 @@ namespace {
 
 constexpr double kGib = 1 << 30;
 // An estimate of what is neither weights nor cache: CUDA's context, activations, NCCL and recorded graphs.
-constexpr double kRuntimeGib = 3;
+constexpr double kRuntimeGib = 3.5;
 
 struct PlanOptions {
   std::string model;

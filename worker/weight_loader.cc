@@ -32,8 +32,8 @@ using checkpoint::StoredTensors;
 constexpr int64_t kChunkValues = 1 << 19;
 
 // A step reads only its tokens' rows of an embedding table that is not also the output head. One that would
-// take more than this share of the device's memory stays in the host's, which leaves the room to the cache.
-constexpr double kLargestTableShare = 1.0 / 36;
+// take more than this share of the memory that the weights leave stays in the host's, to the cache's gain.
+constexpr double kLargestTableShare = 1.0 / 24;
 
 int64_t DeviceBytes(const wire::ModelShape& shape, const wire::Shard& shard, const StoredTensors& stored,
                     const kernels::Device& device) {
@@ -282,7 +282,8 @@ absl::StatusOr<std::unique_ptr<WeightLoader>> OpenWeights(const checkpoint::Loca
   ABSL_ASSIGN_OR_RETURN(StoredTensors stored, checkpoint::OpenTensors(location));
   ABSL_RETURN_IF_ERROR(checkpoint::CheckTensors(shape, stored));
   ABSL_RETURN_IF_ERROR(checkpoint::Quantize(shape, quantize, stored));
-  if (const int64_t bytes = DeviceBytes(shape, shard, stored, device); bytes > memory_budget) {
+  const int64_t bytes = DeviceBytes(shape, shard, stored, device);
+  if (bytes > memory_budget) {
     return absl::ResourceExhaustedError(absl::StrFormat(
         "too little memory: this worker's weights take %.3f GiB, and %s has %.3f GiB for them; %s",
         bytes / 0x1p30, device.Name(), std::max<int64_t>(memory_budget, 0) / 0x1p30,
@@ -291,7 +292,7 @@ absl::StatusOr<std::unique_ptr<WeightLoader>> OpenWeights(const checkpoint::Loca
   std::vector<Declaration> declarations = checkpoint::DeclareParameters(shape, shard, stored);
   return std::make_unique<FileLoader>(
       std::move(stored), std::move(declarations), device,
-      shape.tied_embeddings() ? INFINITY : kLargestTableShare * memory_budget);
+      shape.tied_embeddings() ? INFINITY : kLargestTableShare * (memory_budget - bytes));
 }
 
 }  // namespace mekong::worker

@@ -10,7 +10,7 @@ import pytest
 
 from tests.gpu.check import PROGRAMS
 from tests.gpu.memory_checkpoint import checkpoint_in_memory
-from tests.gpu.shapes import QWEN_27B_FP8, QWEN_35B_FP8
+from tests.gpu.shapes import QWEN_27B_FP8, QWEN_35B, QWEN_35B_FP8
 from tests.gpu.test_models import WORKERS
 from tests.support.checkpoints import QWEN_0_8B, config
 from tests.support.cluster import metrics
@@ -35,6 +35,14 @@ def test_27b_fp8_has_pages_for_64_streams_of_8k_tokens_on_an_80_gb_card():
     assert (kept - 127) % state == 0, "the cache holds the prompt's whole pages, and whole states"
     # The scheduler admits a request only while it can keep a page back for each that runs.
     assert pages >= 64 * (8192 // 64 + state + 1)
+
+
+@pytest.mark.manual
+def test_35b_in_int4_has_room_for_32k_tokens_on_a_24_gb_card():
+    flags = "--quantize", "int4", "--max-num-seqs", 16, "--max-prefill-tokens", 2048
+    with checkpoint_in_memory(QWEN_35B, hollow=True) as folder, serve(folder, 23.5, *flags) as server:
+        print(server.log())
+        assert server.generate(tokens=range(32767), max_tokens=1).usage.completion_tokens == 1
 
 
 def test_too_little_memory_for_the_buffers_names_limits_that_fit():
