@@ -47,8 +47,7 @@ absl::StatusOr<Checkpoint> Open(const Location& location, const OpenOptions& opt
 
   // Fine-tunes often lose the MTP head or the tower, or gain an output head of their own, while the config
   // stays.
-  const auto is_mtp = [](const auto& entry) { return entry.first.starts_with("mtp."); };
-  checkpoint.shape.set_mtp(options.mtp && std::ranges::any_of(stored, is_mtp));
+  checkpoint.shape.set_mtp(options.mtp && HasMtp(stored));
   if (stored.contains("lm_head.weight")) checkpoint.shape.set_tied_embeddings(false);
   if (options.vision && VisionPrefix(stored)) {
     ABSL_RETURN_IF_ERROR(ReadVisionConfig(location, checkpoint.shape));

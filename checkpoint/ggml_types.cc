@@ -142,27 +142,46 @@ class BlockEncoding final : public CodedEncoding {
   }
 
   absl::Status ReadCodes(const Region& region, const CodedRows& out) const override {
-    constexpr unsigned kGroups = Type::kColumns / kGroup, kPlaces = kScaleBlock / kGroup;
     const int64_t first = region.columns.first / Type::kColumns;
     const int64_t end = kernels::DivideUp(region.columns.end(), Type::kColumns);
     ABSL_ASSIGN_OR_RETURN(
         const kernels::Matrix<const uint8_t> stored,
         region.window.Read(region.tensor, region.tensor.columns() / Type::kColumns * Type::kBytes,
                            region.rows, {first * Type::kBytes, (end - first) * Type::kBytes}));
-    const unsigned skipped = region.columns.first % Type::kColumns / kGroup,
-                   groups = region.columns.count / kGroup;
+    const size_t skipped = region.columns.first % Type::kColumns, columns = region.columns.count;
     for (int row = 0; row < stored.rows; ++row) {
-      const uint8_t* const blocks = stored[row];
-      uint8_t* const codes = out.codes[row];
-      uint32_t* const words = out.scales[row];
-      for (unsigned i = 0; i < groups; ++i) {
-        const uint8_t* block = blocks + size_t{(skipped + i) / kGroups} * Type::kBytes;
-        const int group = (skipped + i) % kGroups;
-        std::memcpy(codes + size_t{i} * kGroup, Type::Codes(block, group).data(), kGroup);
-        Type::Scale(block, group, words + size_t{i / kPlaces} * Type::kFormat.scale_words(), i % kPlaces);
+      for (size_t done = 0; done < columns; done += kScaleBlock) {
+        const uint8_t* block = stored[row] + (skipped + done) / Type::kColumns * Type::kBytes;
+        uint8_t* codes = out.codes[row] + done;
+        uint32_t* words = out.scales[row] + done / kScaleBlock * Type::kFormat.scale_words();
+        const int groups = std::min<size_t>(columns - done, kScaleBlock) / kGroup;
+        if ((skipped + done) % Type::kColumns == 0) {
+          ReadBlock<0>(block, groups, codes, words);
+        } else {
+          ReadBlock<kPlaces>(block, groups, codes, words);
+        }
       }
     }
     return absl::OkStatus();
+  }
+
+ private:
+  static constexpr int kPlaces = kScaleBlock / kGroup, kStoredGroups = Type::kColumns / kGroup;
+
+  // One of ours. Unrolled, it has only constant shifts.
+  template <int kFirstGroup>
+  [[gnu::flatten]] static void ReadBlock(const uint8_t* __restrict stored, int groups, uint8_t* __restrict codes,
+                                         uint32_t* __restrict words) {
+    uint32_t own[Type::kFormat.scale_words()] = {};
+#pragma GCC unroll 4
+    for (int place = 0; place < kPlaces; ++place) {
+      if (place >= groups) break;
+      const uint8_t* block = stored + (kFirstGroup + place) / kStoredGroups * Type::kBytes;
+      const int group = (kFirstGroup + place) % kStoredGroups;
+      std::memcpy(codes + place * kGroup, Type::Codes(block, group).data(), kGroup);
+      Type::Scale(block, group, own, place);
+    }
+    std::memcpy(words, own, sizeof(own));
   }
 };
 

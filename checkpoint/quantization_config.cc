@@ -69,6 +69,7 @@ QuantizationConfig ReadGptq(const JsonObject& object) {
   };
   const Scheme usual = read(object, {.bits = 4, .group = 128});
   config.may_reorder |= !object.Has("desc_act");
+  Spare({"re:.*embed_tokens"}, config);  // which `dynamic` may name all the same
   if (!object.Flag("lm_head", false)) Spare({"lm_head"}, config);
   const JsonObject dynamic = object.Object("dynamic");
   for (const std::string& key : dynamic.Keys()) {

@@ -68,7 +68,7 @@ struct StoredTensor {
   int64_t columns() const { return ColumnsOf(shape); }
   int64_t rows() const {
     if (shape.size() == 1 || shape.size() == 5) return shape[0];
-    int64_t rows = 1;
+    uint64_t rows = 1;  // an unchecked shape may overflow
     for (size_t i = 1; i < shape.size(); ++i) rows *= shape[i - 1];
     return rows;
   }

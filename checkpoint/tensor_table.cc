@@ -28,6 +28,11 @@ void AddEachHead(Slices& slices, Slice tensor, const wire::Range& range, int64_t
   }
 }
 
+bool HasPrefix(const StoredTensors& stored, std::string_view prefix) {
+  const auto first = stored.lower_bound(prefix);
+  return first != stored.end() && first->first.starts_with(prefix);
+}
+
 class Table {
  public:
   Table(const wire::ModelShape& shape, const wire::Shard& shard, const StoredTensors& stored)
@@ -288,11 +293,12 @@ class Table {
 
 std::optional<std::string> VisionPrefix(const StoredTensors& stored) {
   for (const char* prefix : {"model.visual.", "model.language_model.visual.", "visual."}) {
-    const auto first = stored.lower_bound(prefix);
-    if (first != stored.end() && first->first.starts_with(prefix)) return prefix;
+    if (HasPrefix(stored, prefix)) return prefix;
   }
   return std::nullopt;
 }
+
+bool HasMtp(const StoredTensors& stored) { return HasPrefix(stored, "mtp."); }
 
 std::vector<Declaration> DeclareParameters(const wire::ModelShape& shape, const wire::Shard& shard,
                                            const StoredTensors& stored) {

@@ -54,6 +54,8 @@ struct Declaration {
 // What the names of the vision tower's tensors start with; nothing if there are none.
 std::optional<std::string> VisionPrefix(const StoredTensors& stored);
 
+bool HasMtp(const StoredTensors& stored);
+
 // Every parameter of a model. The names in `stored` choose among the layouts that are in use; it may be
 // empty where only sizes matter. Parameters of the whole model have layer 0.
 std::vector<Declaration> DeclareParameters(const wire::ModelShape& shape, const wire::Shard& shard,

@@ -53,6 +53,7 @@ absl::StatusOr<Model> ReadModel(const PlanOptions& options) {
   if (location.IsGguf()) {  // its config names no types
     ABSL_RETURN_IF_ERROR(stored.status());
   }
+  if (stored.ok()) shape.set_mtp(checkpoint::HasMtp(*stored));
   ABSL_ASSIGN_OR_RETURN(
       model.tensors,
       checkpoint::AssumeTensors(model.config, std::move(stored).value_or(checkpoint::StoredTensors())));
@@ -89,8 +90,9 @@ std::string Show(const wire::Range& range) {
 
 // The type of most weights.
 std::string MainType(const checkpoint::StoredTensors& tensors) {
-  std::map<std::string, int64_t> weights;
-  for (const auto& [name, tensor] : tensors) weights[tensor.type_name] += tensor.rows() * tensor.columns();
+  std::map<std::string, double> weights;
+  for (const auto& [name, tensor] : tensors)
+    weights[tensor.type_name] += 1.0 * tensor.rows() * tensor.columns();
   const std::string& most =
       std::ranges::max_element(weights, {}, [](const auto& one) { return one.second; })->first;
   return most == "BF16" ? "bf16" : most;

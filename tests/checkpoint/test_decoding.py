@@ -15,6 +15,7 @@ SMALL = replace(DENSE, key_heads=2, value_heads=6, query_heads=4, ffn=512, vocab
 EXPERTS = replace(MOE, query_heads=4, experts=5, mtp=True)
 NARROW = replace(LLAMA, query_heads=8, ffn=448)
 OFFICIAL_GPTQ = Gptq(dynamic={f"-:.*{part}.*": {} for part in ("attn", "shared_expert", "mtp", "visual")})
+OFFICIAL_GPTQ.dynamic["model.language_model.embed_tokens"] = {}
 
 
 def packed(bits, group=None, **arguments):

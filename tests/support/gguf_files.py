@@ -44,7 +44,7 @@ def _digest(value):
     return hashlib.sha256(repr(value).encode()).hexdigest()[:8]
 
 
-def _once(name, version, write):
+def once(name, version, write):
     """A folder of the cache, which `write` fills unless it is there."""
     folder = CACHE / f"{name}-{_digest(version)}"
     CACHE.mkdir(parents=True, exist_ok=True)
@@ -70,7 +70,7 @@ def source():
             archive.extractall(folder, [m for m in archive if "/vendor/llama.cpp/" in m.name], filter="data")
         package.unlink()
 
-    (tree,) = _once("source", REQUIREMENTS.read_text(), download).glob("*/vendor/llama.cpp")
+    (tree,) = once("source", REQUIREMENTS.read_text(), download).glob("*/vendor/llama.cpp")
     return tree
 
 
@@ -152,7 +152,7 @@ def split(file, prefix, tensors, *flags):
 def _cached(folder, name, options, write):
     files = sorted((file.name, file.stat().st_mtime) for file in folder.iterdir())
     version = files, Path(__file__).read_text(), REQUIREMENTS.read_text()
-    return _once(_digest((folder.resolve(), name, options)), version, lambda draft: write(draft / name)) / name
+    return once(_digest((folder.resolve(), name, options)), version, lambda draft: write(draft / name)) / name
 
 
 def gguf(folder, type="BF16", *flags, merged=True):

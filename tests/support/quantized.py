@@ -21,7 +21,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.gguf_files import _once
+from tests.support.gguf_files import once
 from tests.support.server import BIN
 
 AUTO_ROUND = "auto-round==0.16.1"
@@ -36,7 +36,7 @@ def _auto_round(module):
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "--target", folder]
         subprocess.run([*pip, AUTO_ROUND], check=True)
 
-    folder = _once("auto-round", AUTO_ROUND, install)
+    folder = once("auto-round", AUTO_ROUND, install)
     for name in "", ".utils", ".export", ".export.export_to_awq", "_extension":
         package = sys.modules.setdefault("auto_round" + name, types.ModuleType("auto_round" + name))
         package.__path__ = [str(folder / package.__name__.replace(".", "/"))]
@@ -80,7 +80,7 @@ class Gptq:
 
     def pack(self, module, weight):
         """Its parts, and a function that decodes them; or nothing if it stays as it is."""
-        rule = next((key for key in self.dynamic if re.match(key[2:], module)), "")
+        rule = next((key for key in self.dynamic if re.match(re.sub("^[+-]:", "", key), module)), "")
         if rule.startswith("-:") or not (re.match(PROJECTIONS, module) or (self.head and module == "lm_head")):
             return None
         bits, group, symmetric = map((self.config() | self.dynamic.get(rule, {})).get, ("bits", "group_size", "sym"))
@@ -207,7 +207,7 @@ def write(folder, out, method, decoded=None):
 def quantized(folder, method):
     """Two folders, which callers must not change."""
     key = str(folder), method, Path(__file__).read_text()
-    both = _once("quantized", key, lambda draft: write(folder, draft / "model", method, draft / "decoded"))
+    both = once("quantized", key, lambda draft: write(folder, draft / "model", method, draft / "decoded"))
     return both / "model", both / "decoded"
 
 
