@@ -170,8 +170,8 @@ class BlockEncoding final : public CodedEncoding {
 
   // One of ours. Unrolled, it has only constant shifts.
   template <int kFirstGroup>
-  [[gnu::flatten]] static void ReadBlock(const uint8_t* __restrict stored, int groups, uint8_t* __restrict codes,
-                                         uint32_t* __restrict words) {
+  [[gnu::flatten]] static void ReadBlock(const uint8_t* __restrict stored, int groups,
+                                         uint8_t* __restrict codes, uint32_t* __restrict words) {
     uint32_t own[Type::kFormat.scale_words()] = {};
 #pragma GCC unroll 4
     for (int place = 0; place < kPlaces; ++place) {

@@ -122,6 +122,7 @@ def test_every_ggml_type_from_random_bytes(tmp_path):
         assert all(width <= 8 or name.endswith(("_a.weight", "_b.weight")) for name, width in bits.items())
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("gate", "up", "bits"), [("iq4_xs", "q5_0", 8), ("q4_k", "q5_k", 5), ("q4_0", "iq4_nl", 8), ("q4_k", "q6_k", 16)]
 )
@@ -147,6 +148,7 @@ def test_quantize_gives_the_same_values_at_any_degree(spec, mode):
     assert all(width <= 8 or name.endswith(("_a.weight", "_b.weight")) for name, width in bits.items())
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("mode", "peers"), [("int8", {8: "Q8_0"}), ("int4", {4: "IQ4_NL", 5: "Q5_0", 6: "Q6_K"})])
 def test_quantize_rounds_about_as_well_as_llama_cpp(mode, peers):
     folder = checkpoint(SMALL)

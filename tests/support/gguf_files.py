@@ -40,13 +40,13 @@ ARCHITECTURES = {
 }
 
 
-def _digest(value):
+def digest(value):
     return hashlib.sha256(repr(value).encode()).hexdigest()[:8]
 
 
 def once(name, version, write):
     """A folder of the cache, which `write` fills unless it is there."""
-    folder = CACHE / f"{name}-{_digest(version)}"
+    folder = CACHE / f"{name}-{digest(version)}"
     CACHE.mkdir(parents=True, exist_ok=True)
     with open(CACHE / f"{name}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -152,7 +152,7 @@ def split(file, prefix, tensors, *flags):
 def _cached(folder, name, options, write):
     files = sorted((file.name, file.stat().st_mtime) for file in folder.iterdir())
     version = files, Path(__file__).read_text(), REQUIREMENTS.read_text()
-    return once(_digest((folder.resolve(), name, options)), version, lambda draft: write(draft / name)) / name
+    return once(digest((folder.resolve(), name, options)), version, lambda draft: write(draft / name)) / name
 
 
 def gguf(folder, type="BF16", *flags, merged=True):

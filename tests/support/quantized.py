@@ -21,7 +21,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.gguf_files import once
+from tests.support.gguf_files import digest, once
 from tests.support.server import BIN
 
 AUTO_ROUND = "auto-round==0.16.1"
@@ -206,8 +206,8 @@ def write(folder, out, method, decoded=None):
 
 def quantized(folder, method):
     """Two folders, which callers must not change."""
-    key = str(folder), method, Path(__file__).read_text()
-    both = once("quantized", key, lambda draft: write(folder, draft / "model", method, draft / "decoded"))
+    name, version = digest((folder, method)), Path(__file__).read_text()
+    both = once(name, version, lambda draft: write(folder, draft / "model", method, draft / "decoded"))
     return both / "model", both / "decoded"
 
 
