@@ -2,6 +2,7 @@ mekong_library(kernels_cpu
   SOURCES
     add_norm.cc
     attention.cc
+    block_product.cc
     context.cc
     cutoff.cc
     device.cc
@@ -11,7 +12,6 @@ mekong_library(kernels_cpu
     gdn_prefill.cc
     host.cc
     integer_panel.cc
-    integer_product.cc
     packed_weight.cc
     panel.cc
     products.cc
@@ -19,8 +19,13 @@ mekong_library(kernels_cpu
     sampling.cc
     thread_pool.cc
     vision.cc
-  DEPS hwy::hwy)
+  DEPS hwy::hwy mekong_kernels_cpu_integers)
 
 # That leaves SSE2, AVX2, AVX-512 and AVX-512 with bf16 on x86, and NEON with and without bf16 on Arm.
-target_compile_definitions(mekong_kernels_cpu PUBLIC
-  "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_AVX3_DL|HWY_AVX3_SPR|HWY_AVX10_2|HWY_NEON|HWY_ALL_SVE)")
+set(targets "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_AVX3_DL|HWY_AVX3_SPR|HWY_AVX10_2|HWY_NEON|HWY_ALL_SVE)")
+target_compile_definitions(mekong_kernels_cpu PUBLIC ${targets})
+
+# Products of bytes need no bf16, but gain from the dot products that Intel's AVX-512 shares with AMD's.
+string(REPLACE HWY_AVX3_DL HWY_AVX3_ZEN4 integer_targets ${targets})
+mekong_library(kernels_cpu_integers SOURCES integer_product.cc DEPS hwy::hwy)
+target_compile_definitions(mekong_kernels_cpu_integers PRIVATE ${integer_targets})

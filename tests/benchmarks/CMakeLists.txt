@@ -1,5 +1,8 @@
 # Built with the tests, and run by hand: see docs/performance.md.
-mekong_library(benchmark_limits SOURCES limits.cc DEPS mekong_kernels_cpu absl::flags absl::flags_parse)
+mekong_library(byte_peak SOURCES byte_peak.cc DEPS hwy::hwy)
+target_compile_definitions(mekong_byte_peak PRIVATE
+  $<TARGET_PROPERTY:mekong_kernels_cpu_integers,COMPILE_DEFINITIONS>)
+mekong_library(benchmark_limits SOURCES limits.cc DEPS mekong_byte_peak mekong_kernels_cpu absl::flags absl::flags_parse)
 mekong_library(benchmark_floors SOURCES floors.cc DEPS mekong_benchmark_limits mekong_checkpoint mekong_planner)
 
 foreach(name cpu_ops cpu_steps floor)

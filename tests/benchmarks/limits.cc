@@ -6,7 +6,6 @@
 #include <chrono>
 #include <cmath>
 #include <cstring>
-#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -19,13 +18,13 @@
 #include "absl/strings/str_replace.h"
 #include "kernels/cpu/device.h"
 #include "kernels/cpu/thread_pool.h"
+#include "tests/benchmarks/byte_peak.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "tests/benchmarks/limits.cc"
 #include "hwy/foreach_target.h"
 // After foreach_target.h.
 #include "hwy/highway.h"
-#include "kernels/cpu/byte_dots-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace mekong::benchmarks::HWY_NAMESPACE {
@@ -66,30 +65,6 @@ double MultiplyInRegisters(float seed) {
   return 2.0 * kRounds * kChains * hn::MaxLanes(kF32) * (HWY_NATIVE_DOT_BF16 ? 2 : 1);
 }
 
-// Likewise with bytes. Without a dot product, pairs are multiplied and then summed in 16 bits.
-double MultiplyBytesInRegisters(float seed) {
-  constexpr bool kDots = kernels::cpu::HWY_NAMESPACE::kHasDots;
-  constexpr hn::ScalableTag<std::conditional_t<kDots, int32_t, int16_t>> kSums;
-  constexpr hn::ScalableTag<uint8_t> kU8;
-  constexpr int kChains = 12, kRounds = 1 << 16, kSteps = 8;
-  const auto factor = hn::Set(hn::ScalableTag<int8_t>(), seed);
-  const auto add = [&](auto sum) HWY_ATTR {
-    if constexpr (kDots) {
-      return hn::SumOfMulQuadAccumulate(hn::DFromV<decltype(sum)>(), hn::BitCast(kU8, factor), factor, sum);
-    } else {
-      return sum + hn::SatWidenMulPairwiseAdd(hn::DFromV<decltype(sum)>(), hn::BitCast(kU8, sum), factor);
-    }
-  };
-  hn::Vec<decltype(kSums)> sums[kChains];
-  HWY_UNROLL(24) for (int i = 0; i < kChains; ++i) sums[i] = hn::Set(kSums, seed + i);
-  for (int round = 0; round < kRounds; ++round) {
-    HWY_UNROLL(96) for (int i = 0; i < kSteps * kChains; ++i) sums[i % kChains] = add(sums[i % kChains]);
-  }
-  HWY_UNROLL(24) for (int i = 1; i < kChains; ++i) sums[0] += sums[i];
-  hwy::PreventElision(hn::ReduceSum(kSums, sums[0]));
-  return 2.0 * kRounds * kSteps * kChains * hn::MaxLanes(kU8);
-}
-
 }  // namespace
 }  // namespace mekong::benchmarks::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -107,7 +82,6 @@ namespace {
 
 HWY_EXPORT(ReadAll);
 HWY_EXPORT(MultiplyInRegisters);
-HWY_EXPORT(MultiplyBytesInRegisters);
 
 double Seconds(absl::FunctionRef<void()> job) {
   const auto start = std::chrono::steady_clock::now();
@@ -149,10 +123,10 @@ Limits Higher(const Limits& a, const Limits& b) {
 Limits MeasureLimits() {
   kernels::cpu::ThreadPool pool(absl::GetFlag(FLAGS_threads));
   const auto floats = [](float seed) { return HWY_DYNAMIC_DISPATCH(MultiplyInRegisters)(seed); };
-  const auto bytes = [](float seed) { return HWY_DYNAMIC_DISPATCH(MultiplyBytesInRegisters)(seed); };
   Limits limits;
   for (int run = 0; run < 3; ++run) {
-    limits = Higher(limits, {MeasureBandwidth(pool), MeasureRate(pool, floats), MeasureRate(pool, bytes)});
+    limits = Higher(limits, {MeasureBandwidth(pool), MeasureRate(pool, floats),
+                             MeasureRate(pool, MultiplyBytesInRegisters)});
   }
   return limits;
 }
@@ -177,7 +151,9 @@ void Start(int argc, char** argv) {
   const std::string name = absl::GetFlag(FLAGS_instructions);
   if (name.empty()) return;
   for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
-    if (hwy::TargetName(target) == name) return hwy::SetSupportedTargetsForTest(target);
+    // Those with higher bits are lesser ones, which some files use instead.
+    if (hwy::TargetName(target) == name)
+      return hwy::SetSupportedTargetsForTest(hwy::SupportedTargets() & -target);
   }
   LOG(QFATAL) << "This host or build lacks the instruction set " << name;
 }

@@ -16,12 +16,14 @@ class TargetSwitch : public testing::EmptyTestEventListener {
   explicit TargetSwitch(std::vector<int64_t> targets) : targets_(std::move(targets)) {}
 
   void OnTestIterationStart(const testing::UnitTest&, int iteration) override {
-    hwy::SetSupportedTargetsForTest(targets_[iteration]);
+    // Those with higher bits are lesser ones, which some files use instead.
+    hwy::SetSupportedTargetsForTest(supported_ & -targets_[iteration]);
     std::cout << "Instruction set: " << hwy::TargetName(targets_[iteration]) << '\n';
   }
 
  private:
   std::vector<int64_t> targets_;
+  int64_t supported_ = hwy::SupportedTargets();
 };
 
 }  // namespace

@@ -200,6 +200,18 @@ TEST_P(IntegerLinearTest, InputsHaveAScaleForEach32Columns) {
   }
 }
 
+// Powers of ten apart, as outliers make them.
+TEST_P(IntegerLinearTest, InputsMayHaveAnyMagnitude) {
+  constexpr int kRows = 3, kColumns = 576;
+  std::vector<float> in = Normal(kRows * kColumns);
+  for (int i = 0; i < kColumns; ++i) {
+    in[i] *= i < 256 ? 1e-30f : 1;
+    in[kColumns + i] *= i % 97 == 0 ? 1e4f : 1;
+    in[2 * kColumns + i] *= i >= 256 ? 0 : 1e20f;
+  }
+  ExpectReference<float>(kRows, ToFloats(ToBf16s(in)), MakeWeight(20, kColumns));
+}
+
 TEST_P(IntegerLinearTest, RowDoesNotDependOnItsBatch) {
   ExpectRowsIndependent<float>(20, 320, /*swiglu=*/false);
 }
