@@ -20,6 +20,7 @@ namespace fs = std::filesystem;
 using Words = std::vector<std::string>;
 
 constexpr std::string_view kTowerTypes[] = {"BF16", "F16", "FP16", "F32", "Q8_0"};  // the best first
+constexpr std::string_view kDrafters[] = {"MTP", "DFLASH", "DSPARK", "EAGLE3"};
 
 Words WordsOf(std::string_view text) {
   return absl::StrSplit(absl::AsciiStrToUpper(text), absl::ByAnyChar("-._ "), absl::SkipEmpty());
@@ -43,9 +44,9 @@ struct Name {
     Words words = WordsOf(parts ? fs::path(parts->stem).filename().native() : fs::path(file).stem().native());
     if (std::erase(words, "MMPROJ") > 0) kind = kTower;
     TakeType(words);
-    // Importance matrices, and draft heads on their own, are GGUF files too.
-    const bool auxiliary =
-        (type.empty() && std::ranges::count(words, "IMATRIX") > 0) || (!words.empty() && words[0] == "MTP");
+    // Importance matrices, and drafters, are GGUF files too.
+    const bool auxiliary = (type.empty() && std::ranges::count(words, "IMATRIX") > 0) ||
+                           (!words.empty() && std::ranges::count(kDrafters, words[0]) > 0);
     if (auxiliary || !file.ends_with(".gguf") || fs::path(file).filename().native().starts_with('.')) {
       kind = kOther;
     }
@@ -81,10 +82,8 @@ std::vector<Name> NamesOf(const FileNames& files, Name::Kind kind) {
   return names;
 }
 
-bool IsTypeFolder(const fs::path& folder) {
-  const Name name(folder.filename().native() + ".gguf");
-  return name.family.empty() && !name.type.empty();
-}
+// Such as Q6_K or Qwen3.5-9B-Q6_K.
+bool IsTypeFolder(const fs::path& folder) { return !Name(folder.filename().native() + ".gguf").type.empty(); }
 
 // Each by its type, if that is enough to choose it.
 std::string Show(const std::vector<Name>& names, bool by_type) {
@@ -141,7 +140,8 @@ FileNames ListFiles(const fs::path& folder, bool deep) {
 }
 
 fs::path ListedFolder(const fs::path& file) {
-  return IsTypeFolder(file.parent_path()) ? file.parent_path().parent_path() : file.parent_path();
+  const fs::path own = file.parent_path();
+  return IsTypeFolder(own) && NamesOf(ListFiles(own), Name::kTower).empty() ? own.parent_path() : own;
 }
 
 bool WantsGguf(const FileNames& files, std::string_view tag) {

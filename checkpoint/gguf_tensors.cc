@@ -162,10 +162,10 @@ class TextNamer {
 
   absl::Status Add(const std::string& gguf_name, StoredTensor tensor) {
     std::string_view name = gguf_name;
-    if (const std::optional<int> block = ConsumeBlock("blk.", name)) {
+    const std::optional<int> block = ConsumeBlock("blk.", name);
+    if (block && *block < shape_.layers_size() + shape_.mtp())
       return AddToBlock(*block, name, std::move(tensor));
-    }
-    const Rule* rule = FindRule(kOuterRules, name);
+    const Rule* rule = FindRule(kOuterRules, gguf_name);
     return rule ? Apply("", *rule, std::move(tensor)) : Put(gguf_name, std::move(tensor), out_);
   }
 
@@ -183,8 +183,7 @@ class TextNamer {
     if (const Rule* rule = FindRule(kMtpRules, name); rule && block == layers) {
       return Apply("mtp.", *rule, std::move(tensor));
     }
-    const std::string prefix = block < layers ? absl::StrCat("model.layers.", block, ".")
-                                              : absl::StrCat("mtp.layers.", block - layers, ".");
+    const std::string prefix = block < layers ? absl::StrCat("model.layers.", block, ".") : "mtp.layers.0.";
     if (name == "ffn_gate_up_exps.weight") {
       return AddExperts(prefix, {"gate_proj.weight", "up_proj.weight"}, std::move(tensor));
     }

@@ -104,6 +104,11 @@ def test_tensors_that_are_missing_or_left_over(tmp_path):
     assert '"rope_freqs.weight" has no place' in line
 
 
+def test_blocks_beyond_the_count(tmp_path):
+    file = edited(gguf(checkpoint(LLAMA)), tmp_path / "a.gguf", {"llama.block_count": 1})
+    assert '"blk.1.attn_k.weight" has no place' in refused(file, "--speculate", 0)
+
+
 def test_an_unsupported_type(tmp_path):
     file = quantize(gguf(DEMO), tmp_path / "model.gguf", "Q8_0", "--tensor-type", "attn_output=q3_k")
     for line in refused(file), refusal("plan", "--model", file):

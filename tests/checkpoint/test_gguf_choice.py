@@ -41,6 +41,7 @@ def lay_out(folder, chosen, others):
         (":F16", "A-F16.gguf", ["A-BF16.gguf"]),
         (":Q4_K_XL", "A-UD-Q4_K_XL.gguf", ["A-Q4_K_M.gguf"]),
         (":UD-Q4_K_XL", "UD-Q4_K_XL/A-UD-Q4_K_XL.gguf", ["A-Q4_K_XL.gguf"]),
+        (":Q6_K", "A-Q6_K/A-Q6_K.gguf", ["dflash-A-Q6_K.gguf", "A-Q8_0.gguf"]),
         (":B-Q8_0.gguf", "B-Q8_0.gguf", ["A-Q8_0.gguf"]),
     ],
 )
@@ -61,6 +62,8 @@ def test_a_doubt_lists_the_options(tmp_path):
     [
         ("A-9B-Q4_0.gguf", "mmproj-BF16.gguf", ["A-9B-Q8_0.gguf", "mmproj-F16.gguf", "mmproj-F32.gguf"]),
         ("Q4_0/A-9B-Q4_0.gguf", "mmproj-model-f16.gguf", ["mmproj-Q8_0.gguf"]),
+        ("A-Q6_K/A-Q6_K.gguf", "mmproj-A-bf16.gguf", ["A-Q8_0.gguf"]),
+        ("A-Q6_K/A-Q6_K.gguf", "A-Q6_K/mmproj-F16.gguf", ["B-Q8_0.gguf", "mmproj-BF16.gguf"]),
         ("A-9B.Q4_0.gguf", "A-9B.mmproj-Q8_0.gguf", ["B.gguf", "mmproj-B-BF16.gguf", "mmproj-BF16.gguf"]),
         ("A-9B-tuned-Q4_0.gguf", "mmproj-A-9B-F16.gguf", ["mmproj-A-9-BF16.gguf"]),
         ("A-9B-Q4_0.gguf", None, ["A-2B-Q4_0.gguf", "mmproj-F16.gguf"]),
