@@ -53,6 +53,7 @@ absl::StatusOr<Checkpoint> Open(const Location& location, const OpenOptions& opt
     ABSL_RETURN_IF_ERROR(ReadVisionConfig(location, checkpoint.shape));
   }
   ABSL_RETURN_IF_ERROR(CheckTensors(checkpoint.shape, stored));
+  ABSL_RETURN_IF_ERROR(CheckFoldedVectors(checkpoint.shape, stored));
 
   ABSL_ASSIGN_OR_RETURN(checkpoint.defaults, ReadGenerationDefaults(location, checkpoint.shape.vocab_size()));
   ABSL_ASSIGN_OR_RETURN(checkpoint.fingerprint, FingerprintOf(stored));

@@ -1,5 +1,6 @@
 #include "checkpoint/tensor_check.h"
 
+#include <algorithm>
 #include <unordered_set>
 
 #include "absl/status/status_macros.h"
@@ -50,6 +51,23 @@ absl::Status CheckTensors(const wire::ModelShape& shape, const StoredTensors& st
   for (const auto& [name, tensor] : stored) {
     if (!used.contains(&tensor) && !IsLeftOut(name, shape, tower)) {
       return TensorError(name, tensor, "has no place in the model that the config describes");
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckFoldedVectors(const wire::ModelShape& shape, const StoredTensors& stored) {
+  using enum StoredTensor::Folded;
+  for (const auto& [name, tensor] : stored) {
+    if (tensor.folded == kNothing || IsLeftOut(name, shape, std::nullopt)) continue;
+    ABSL_ASSIGN_OR_RETURN(const std::vector<float> values, tensor.ReadFloats({0, tensor.rows()}, {0, 1}));
+    if (std::ranges::all_of(values, [](float value) { return value == 0; })) {
+      return TensorError(name, tensor,
+                         "holds only zeros: the file is damaged, or its download is unfinished");
+    }
+    if (tensor.folded == kNegatedExp &&
+        !std::ranges::all_of(values, [](float value) { return value <= 0; })) {
+      return TensorError(name, tensor, "is damaged: its values must be negative");
     }
   }
   return absl::OkStatus();

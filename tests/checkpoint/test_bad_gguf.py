@@ -37,6 +37,7 @@ DAMAGE = {
     "is truncated within its header": lambda content: content[:5000],
     "model.gguf is truncated within": lambda content: b"",
     "is truncated: it has": lambda content: content[:-100],
+    "its download is unfinished": lambda content: content[: len(content) // 2].ljust(len(content), b"\0"),
     "is a Git LFS pointer": lambda content: LFS_POINTER,
     'is not a GGUF file: it starts with "<!DOCTYPE html>': lambda content: b"<!DOCTYPE html><html>",
     "is big-endian": overwrite(4, struct.pack(">I", 3)),
@@ -107,6 +108,14 @@ def test_tensors_that_are_missing_or_left_over(tmp_path):
 def test_blocks_beyond_the_count(tmp_path):
     file = edited(gguf(checkpoint(LLAMA)), tmp_path / "a.gguf", {"llama.block_count": 1})
     assert '"blk.1.attn_k.weight" has no place' in refused(file, "--speculate", 0)
+
+
+def test_a_decay_that_is_not_folded(tmp_path):
+    def negated(tensors):
+        values, type = tensors["blk.1.ssm_a"]
+        return tensors | {"blk.1.ssm_a": (-values, type)}
+
+    assert '"blk.1.ssm_a" is damaged' in refused(edited(good(), tmp_path / "a.gguf", tensors=negated))
 
 
 def test_an_unsupported_type(tmp_path):
