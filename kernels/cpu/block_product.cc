@@ -67,6 +67,21 @@ void FetchOutputs(const Product& product, int panel) {
       product.out);
 }
 
+// Of a few rows, if the processor can.
+bool MultiplyFp8InRegisters(const Block& block, int panel, Matrix<float> sums) {
+  const Product& product = block.product;
+  const auto* codes = reinterpret_cast<const Fp8Block*>(PanelOf(product.weight, product.matrix, panel));
+  for (int column = 0; column < product.in.columns; column += kScaleBlock, ++codes) {
+    const PanelProduct step = {
+        .in = product.in.Columns(column, kScaleBlock),
+        .sums = sums,
+        .accumulate = column > 0,
+        .upcoming = {block.stream.Ahead(reinterpret_cast<const std::byte*>(codes), sizeof(*codes))}};
+    if (!MultiplyUnwidened(*codes, step)) return false;
+  }
+  return true;
+}
+
 void MultiplyFloats(const Block& block, int panel, Matrix<float> sums, Scratch& scratch) {
   const Product& product = block.product;
   const WeightShape& shape = product.weight.shape;
@@ -108,9 +123,11 @@ void MultiplyAndFinish(const Block& block, int panel, Scratch& scratch) {
     std::fill_n(sums.data, sums.rows * kPanelWidth, 0.0f);
     Finish(product, panel, 0, sums);
   } else if (shape.format.integer()) {
-    MultiplyIntegers({block.phase, shape.format, shape.columns, block.rounded,
+    MultiplyIntegers({RoundingFor(shape.format, product.logits), shape.format, shape.columns, block.rounded,
                       PanelOf(product.weight, product.matrix, panel), block.stream, sums.data},
                      [&](int first, int count) { Finish(product, panel, first, sums.Rows(first, count)); });
+  } else if (shape.format == kFp8Format && MultiplyFp8InRegisters(block, panel, sums)) {
+    Finish(product, panel, 0, sums);
   } else {
     MultiplyFloats(block, panel, sums, scratch);
   }

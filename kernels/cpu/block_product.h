@@ -1,7 +1,6 @@
 // One task of a product: a block of its rows times one panel.
 #pragma once
 
-#include "kernels/batch.h"
 #include "kernels/cpu/context.h"
 #include "kernels/cpu/panel.h"
 #include "kernels/cpu/products.h"
@@ -11,8 +10,7 @@ namespace mekong::kernels::cpu {
 
 // A thread keeps these rows in its caches, and streams panel after panel past them.
 struct Block {
-  Product product;  // of these rows alone, which are in order
-  Phase phase;
+  Product product;                     // of these rows alone, which are in order
   Matrix<const RoundedSlice> rounded;  // in place of the input's values, if the weights are integers
   Stream stream;
 };

@@ -93,9 +93,9 @@ class Networks {
     ups_.push_back({.in = in, .weight = up, .matrix = matrix, .out = hidden, .rows = rows});
     downs_.push_back({hidden, down, matrix, out});
   }
-  void Run(Phase phase) {
-    Multiply(ups_, phase, context_);
-    Multiply(downs_, phase, context_);
+  void Run() {
+    Multiply(ups_, context_);
+    Multiply(downs_, context_);
   }
 
  private:
@@ -127,7 +127,7 @@ void Run(const Experts& op, Context& context) {
     const int first = starts[expert], count = starts[expert + 1] - first;
     if (count > 0) networks.Add(op.in, sorted + first, op.up, op.down, expert, routed.Rows(first, count));
   }
-  networks.Run(op.phase);
+  networks.Run();
 
   context.ParallelFor(rows, [&](int row, Scratch&) {
     const Route& route = routes[row];

@@ -209,7 +209,7 @@ Method MethodFor(int rows, bool power_of_two) {
               kCodes == Codes::kInt8 ? nullptr : Widen<kCodes>};
     }
   }
-  // The prefill of experts, which get few rows each.
+  // Q4_K is the commonest format, and its tiles have little to decode, so they serve up to many rows.
   if constexpr (kHasDots && kCodes == Codes::kInt4) {
     if (power_of_two) return {kTiles<Kind{kCodes, kSpan, true}>};
   }
@@ -222,7 +222,7 @@ Method MethodFor(const IntegerProduct& product) {
                                                       MethodFor<kInt6, 13, 16>, MethodFor<kInt8, 7>,
                                                       MethodFor<kTable4, 24>};
   return kByCodes[static_cast<int>(product.format.codes) - static_cast<int>(kInt4)](
-      product.in.columns, ScalesByPowersOfTwo(product.format, product.phase));
+      product.in.columns, product.rounding == Rounding::kPowersOfTwo);
 }
 
 // Bytes: enough to cover memory's latency. More would overfill the queue of misses, which drops prefetches.
@@ -250,7 +250,7 @@ void MultiplySlices(const IntegerProduct& product, absl::FunctionRef<void(int, i
                  .scales = &scales,
                  .spans = spans,
                  .biases = HasBiases(format.scaling) ? DivideUp(columns, format.group()) : 0,
-                 .rescale = ScalesByPowersOfTwo(format, product.phase),
+                 .rescale = product.rounding == Rounding::kPowersOfTwo,
                  .sums = product.sums,
                  .fetch = product.stream.Ahead(slice, look_ahead),
                  .fetch_per_span = DivideUp(bytes, tiles * spans)};

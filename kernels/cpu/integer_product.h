@@ -4,7 +4,6 @@
 #include <cstddef>
 
 #include "absl/functional/function_ref.h"
-#include "kernels/batch.h"
 #include "kernels/cpu/rounded_rows.h"
 #include "kernels/types.h"
 #include "kernels/weight_format.h"
@@ -14,7 +13,7 @@ namespace mekong::kernels::cpu {
 // sums = in * panel. Dot products within a group are exact, and groups are added in a fixed order, so a row's
 // bits do not depend on the other rows.
 struct IntegerProduct {
-  Phase phase;
+  Rounding rounding;
   WeightFormat format;
   int columns;                    // not 0
   Matrix<const RoundedSlice> in;  // [slices, rows]

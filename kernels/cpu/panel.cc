@@ -151,6 +151,11 @@ HWY_INLINE Words WidenNormal(Words codes) {
   return (hn::ShiftRight<4>(codes) & hn::Set(kI16, kSignAndMagnitude)) + hn::Set(kI16, kBiasDifference);
 }
 
+HWY_INLINE void WidenUsual(Words words, Words& from_low, Words& from_high) {
+  from_low = WidenNormal(hn::ShiftLeft<8>(words));
+  from_high = WidenNormal(words);
+}
+
 HWY_INLINE void WidenAny(Words words, Words& from_low, Words& from_high) {
   // A magnitude plus its offset is 8 * (exponent + 11) + mantissa of a normalised number, or 0 for zero. The
   // high four bits of that choose the bf16's high byte, and the low four begin its low byte.
@@ -175,14 +180,64 @@ void Widen(const Fp8Block& block, Bf16* panel, Upcoming upcoming) {
     HWY_UNROLL(4) for (int i = 0; i < 4; ++i, fetch += fetch_step) Prefetch(fetch);
     HWY_UNROLL(8) for (int i = 0; i < kLine; i += 2 * kLanes) {
       const Words words = hn::Load(kI16, codes + i);
-      Words from_low = WidenNormal(hn::ShiftLeft<8>(words)), from_high = WidenNormal(words);
-      if (HWY_UNLIKELY(unusual)) WidenAny(words, from_low, from_high);
+      Words from_low, from_high;
+      HWY_UNLIKELY(unusual) ? WidenAny(words, from_low, from_high) : WidenUsual(words, from_low, from_high);
       hn::Store(from_low, kI16, lines + i);
       hn::Store(from_high, kI16, lines + kLine + i);
     }
     codes += kLine;
     lines += 2 * kLine;
   }
+}
+
+template <int kRows>
+void MultiplyCodes(const Fp8Block& block, const PanelProduct& product) {
+  const Matrix<const Bf16> in = product.in;
+  const auto* fetch = static_cast<const std::byte*>(product.upcoming.data);
+  const auto* codes = reinterpret_cast<const int16_t*>(block.codes);
+  Floats sums[kRows][kPanelVectors];
+  HWY_UNROLL(4) for (auto& row : sums) HWY_UNROLL(4) for (Floats& sum : row) sum = Splat(0);
+  for (int quad = 0; quad < kScaleBlock / 4;
+       ++quad, codes += kLine, fetch += sizeof(block) / (kScaleBlock / 4)) {
+    HWY_UNROLL(5) for (int i = 0; i < 5; ++i) Prefetch(fetch + i * kCacheLine);
+    Words lines[2][kPanelVectors];
+    HWY_UNROLL(4)
+    for (int i = 0; i < kPanelVectors; ++i)
+        WidenUsual(hn::Load(kI16, codes + i * 2 * kLanes), lines[0][i], lines[1][i]);
+    if (HWY_UNLIKELY(block.unusual[quad])) {
+      HWY_UNROLL(4)
+      for (int i = 0; i < kPanelVectors; ++i)
+          WidenAny(hn::Load(kI16, codes + i * 2 * kLanes), lines[0][i], lines[1][i]);
+    }
+    HWY_UNROLL(8) for (int step = 0; step < 2 * kRows; ++step) {
+      const int line = step / kRows, row = step % kRows;
+      float word;
+      hwy::CopyBytes<sizeof(word)>(in[row] + 4 * quad + 2 * line, &word);
+      HWY_UNROLL(4) for (int i = 0; i < kPanelVectors; ++i) {
+        sums[row][i] = MulAddWords(Splat(word), hn::BitCast(kF32, lines[line][i]), sums[row][i]);
+      }
+    }
+  }
+  HWY_UNROLL(4) for (int row = 0; row < kRows; ++row) {
+    HWY_UNROLL(4) for (int i = 0; i < kPanelVectors; ++i) {
+      float* stored = product.sums[row] + i * kLanes;
+      Put(hn::MulAdd(sums[row][i], Get(block.scales + i * kLanes),
+                     product.accumulate ? Get(stored) : Splat(0)),
+          stored);
+    }
+  }
+}
+
+bool TryCodes([[maybe_unused]] const Fp8Block& block, [[maybe_unused]] const PanelProduct& product) {
+#if HWY_NATIVE_DOT_BF16 && HWY_ARCH_X86
+  static constexpr decltype(&MultiplyCodes<1>) kTiles[] = {MultiplyCodes<1>, MultiplyCodes<2>,
+                                                           MultiplyCodes<3>, MultiplyCodes<4>};
+  if (product.in.rows <= std::size(kTiles)) {
+    kTiles[product.in.rows - 1](block, product);
+    return true;
+  }
+#endif
+  return false;
 }
 
 }  // namespace
@@ -194,8 +249,13 @@ namespace mekong::kernels::cpu {
 
 HWY_EXPORT(MultiplyTiles);
 HWY_EXPORT(Widen);
+HWY_EXPORT(TryCodes);
 
 void MultiplyPanel(const PanelProduct& product) { HWY_DYNAMIC_DISPATCH(MultiplyTiles)(product); }
+
+bool MultiplyUnwidened(const Fp8Block& block, const PanelProduct& product) {
+  return HWY_DYNAMIC_DISPATCH(TryCodes)(block, product);
+}
 
 void WidenPanel(const Fp8Block& block, Bf16* panel, Upcoming upcoming) {
   HWY_DYNAMIC_DISPATCH(Widen)(block, panel, upcoming);

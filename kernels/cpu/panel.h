@@ -75,4 +75,8 @@ struct alignas(64) Fp8Block {
 // Turns the codes into a panel, exactly, and leaves the scales to the product.
 void WidenPanel(const Fp8Block& block, Bf16* panel, Upcoming upcoming);
 
+// MultiplyPanel for a block, with the same bits as if it were widened first. That is faster for a few rows on
+// some processors; otherwise this returns false and does nothing.
+bool MultiplyUnwidened(const Fp8Block& block, const PanelProduct& product);
+
 }  // namespace mekong::kernels::cpu

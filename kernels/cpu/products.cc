@@ -40,13 +40,13 @@ struct Tasks {
 class ThreadsBlock {
  public:
   // Multiplies the task's panel.
-  void Run(std::span<const Tasks> all, Phase phase, uint64_t loop, int64_t task, Scratch& scratch) {
-    if (loop != loop_ || task < first_task_ || task >= end_task_) Enter(all, phase, loop, task);
+  void Run(std::span<const Tasks> all, uint64_t loop, int64_t task, Scratch& scratch) {
+    if (loop != loop_ || task < first_task_ || task >= end_task_) Enter(all, loop, task);
     MultiplyBlock(block_, first_panel_ + task - first_task_, scratch);
   }
 
  private:
-  void Enter(std::span<const Tasks> all, Phase phase, uint64_t loop, int64_t task) {
+  void Enter(std::span<const Tasks> all, uint64_t loop, int64_t task) {
     const auto tasks = std::ranges::upper_bound(all, task, {}, &Tasks::end);
     const int index = task - tasks->end + tasks->blocks * tasks->panels, block = index / tasks->panels;
     loop_ = loop;
@@ -54,8 +54,7 @@ class ThreadsBlock {
     end_task_ = first_task_ + tasks->panels;
     first_panel_ = tasks->first_panel;
     const Tasks& next = block + 1 < tasks->blocks || tasks + 1 == all.end() ? tasks[0] : tasks[1];
-    block_ = {
-        .product = tasks->product, .phase = phase, .stream = {tasks->Panel(tasks->panels), next.Panel(0)}};
+    block_ = {.product = tasks->product, .stream = {tasks->Panel(tasks->panels), next.Panel(0)}};
     const int first = tasks->rows * block / tasks->blocks, end = tasks->rows * (block + 1) / tasks->blocks;
     TakeRows(first, end - first);
   }
@@ -69,7 +68,7 @@ class ThreadsBlock {
     if (const WeightFormat format = product.weight.shape.format; format.integer()) {
       const auto rounded = inputs_.Take<RoundedSlice>(DivideUp(in.columns, kSliceColumns), count);
       for (int i = 0; i < count; ++i)
-        RoundRow(row(i), in.columns, format, block_.phase, rounded.Columns(i, 1));
+        RoundRow(row(i), in.columns, format, RoundingFor(format, product.logits), rounded.Columns(i, 1));
       block_.rounded = rounded;
       product.in = {.rows = count};
     } else if (product.rows != nullptr) {
@@ -91,7 +90,7 @@ class ThreadsBlock {
 
 }  // namespace
 
-void Multiply(std::span<const Product> products, Phase phase, Context& context) {
+void Multiply(std::span<const Product> products, Context& context) {
   const std::span<Tasks> all(context.shared().Take<Tasks>(products.size()), products.size());
   int64_t total = 0;
   for (size_t i = 0; i < products.size(); ++i) {
@@ -106,18 +105,18 @@ void Multiply(std::span<const Product> products, Phase phase, Context& context) 
   }
 
   static std::atomic<uint64_t> loops = 0;
-  context.ParallelFor(total, [all, phase, loop = ++loops](int64_t task, Scratch& scratch) {
+  context.ParallelFor(total, [all, loop = ++loops](int64_t task, Scratch& scratch) {
     thread_local ThreadsBlock block;
-    block.Run(all, phase, loop, task, scratch);
+    block.Run(all, loop, task, scratch);
   });
 }
 
 void Run(const Linear& op, Context& context) {
-  Multiply({{{op.in, op.weight, 0, op.out, op.first_needed}}}, op.phase, context);
+  Multiply({{{op.in, op.weight, 0, op.out, op.first_needed}}}, context);
 }
 
 void Run(const LinearToFloat& op, Context& context) {
-  Multiply({{{op.in, op.weight, 0, op.out, op.first_needed}}}, op.phase, context);
+  Multiply({{{op.in, op.weight, 0, op.out, op.first_needed, nullptr, /*logits=*/true}}}, context);
 }
 
 }  // namespace mekong::kernels::cpu

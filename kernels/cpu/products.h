@@ -1,10 +1,10 @@
-// Multiplies activations by packed weights. Sums have one order for any number of rows.
+// Multiplies activations by packed weights. Both phases take this path, since its sums have one order for any
+// number of rows.
 #pragma once
 
 #include <span>
 #include <variant>
 
-#include "kernels/batch.h"
 #include "kernels/cpu/context.h"
 #include "kernels/types.h"
 #include "kernels/weight.h"
@@ -19,9 +19,10 @@ struct Product {
   std::variant<Matrix<Bf16>, Matrix<float>> out;
   int first_needed = 0;
   const int* rows = nullptr;  // if set, the row of `in` for each of `out`
+  bool logits = false;
 };
 
 // All in one parallel loop.
-void Multiply(std::span<const Product> products, Phase phase, Context& context);
+void Multiply(std::span<const Product> products, Context& context);
 
 }  // namespace mekong::kernels::cpu

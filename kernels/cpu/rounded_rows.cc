@@ -108,7 +108,7 @@ HWY_INLINE void SearchScales(const Bf16* in, float* largest) {
   };
   HWY_UNROLL(2)
   for (uint64_t* four : errors)
-      Fold<kSliceColumns / 8, kSliceGroups>(four, [](auto a, auto b) HWY_ATTR { return a + b; });
+    Fold<kSliceColumns / 8, kSliceGroups>(four, [](auto a, auto b) HWY_ATTR { return a + b; });
   alignas(64) int32_t keys[2 * kSliceGroups];
   for (int group = 0; group < kSliceGroups; group += kLanes / 2) {
     hn::Store(hn::BitCast(kI32, hn::Min(keys_of(0, group), keys_of(1, group))), kI32, keys + 2 * group);
@@ -179,7 +179,8 @@ HWY_INLINE void RoundSlice(const Bf16* in, WeightFormat format, float unit, Roun
   }
 }
 
-void RoundSlices(const Bf16* in, int columns, WeightFormat format, Phase phase, Matrix<RoundedSlice> out) {
+void RoundSlices(const Bf16* in, int columns, WeightFormat format, Rounding rounding,
+                 Matrix<RoundedSlice> out) {
   const int whole = columns / kSliceColumns;
   Bf16 padded[kSliceColumns];
   if (whole < out.rows)
@@ -189,8 +190,8 @@ void RoundSlices(const Bf16* in, int columns, WeightFormat format, Phase phase, 
   // Each stage is one long chain, so slices overlap only if they take it together.
   for (int i = 0; i < out.rows; ++i) FindLargest(slice(i), out[i]->scales);
   for (int i = 0; i < out.rows; ++i) {
-    out[i]->rescale = ScalesByPowersOfTwo(format, phase) ? PowersOfTwo(out[i]->scales) : 1;
-    if (!ScalesByPowersOfTwo(format, phase)) SearchScales(slice(i), out[i]->scales);
+    out[i]->rescale = rounding == Rounding::kPowersOfTwo ? PowersOfTwo(out[i]->scales) : 1;
+    if (rounding == Rounding::kSearched) SearchScales(slice(i), out[i]->scales);
   }
   for (int i = 0; i < out.rows; ++i) {
     RoundSlice(slice(i), format, out[i]->rescale, *out[i]);
@@ -207,8 +208,8 @@ namespace mekong::kernels::cpu {
 
 HWY_EXPORT(RoundSlices);
 
-void RoundRow(const Bf16* in, int columns, WeightFormat format, Phase phase, Matrix<RoundedSlice> out) {
-  HWY_DYNAMIC_DISPATCH(RoundSlices)(in, columns, format, phase, out);
+void RoundRow(const Bf16* in, int columns, WeightFormat format, Rounding rounding, Matrix<RoundedSlice> out) {
+  HWY_DYNAMIC_DISPATCH(RoundSlices)(in, columns, format, rounding, out);
 }
 
 }  // namespace mekong::kernels::cpu

@@ -3,7 +3,6 @@
 
 #include <cstdint>
 
-#include "kernels/batch.h"
 #include "kernels/cpu/integer_panel.h"
 #include "kernels/types.h"
 #include "kernels/weight_format.h"
@@ -26,14 +25,19 @@ struct alignas(64) RoundedSlice {
   float rescale;
 };
 
-// Whether a slice's scales are all one unit times a power of two. That spares a multiplication for each
-// group, but wastes up to a bit of any but the largest. It is so for formats whose groups cost a second
-// multiplication anyway, and which were made for inputs with just one scale for 256 columns.
-constexpr bool ScalesByPowersOfTwo(WeightFormat format, Phase phase) {
-  return phase == Phase::kPrefill && format.scaling >= Scaling::kNested32;
+enum class Rounding {
+  kSearched,  // each group's scale is the best of several
+  // A slice's scales are one unit times powers of two. That spares a multiplication for each group, but
+  // wastes up to a bit of any but the largest.
+  kPowersOfTwo,
+};
+
+// Nested formats were made for inputs with just one scale for 256 columns. Logits show rounding the most.
+constexpr Rounding RoundingFor(WeightFormat format, bool logits) {
+  return format.scaling >= Scaling::kNested32 && !logits ? Rounding::kPowersOfTwo : Rounding::kSearched;
 }
 
 // For a weight of this format. `out` is [slices, 1].
-void RoundRow(const Bf16* in, int columns, WeightFormat format, Phase phase, Matrix<RoundedSlice> out);
+void RoundRow(const Bf16* in, int columns, WeightFormat format, Rounding rounding, Matrix<RoundedSlice> out);
 
 }  // namespace mekong::kernels::cpu

@@ -154,12 +154,11 @@ TEST_P(LinearTest, InfinityStaysInItsRow) {
   std::vector<Bf16> values = NormalBf16(2 * kColumns);
   values[200] = ToBf16(-INFINITY);
   const Matrix<Bf16> in = Upload(values, 2, kColumns);
-  const std::vector<float> out = Multiply<float>(in, weight, kOutputs);
+  const std::vector<float> out = Multiply<Bf16>(in, weight, kOutputs);
   if (!RoundsInputs(device(), std::get<0>(GetParam()), weight)) {
     EXPECT_TRUE(std::none_of(out.begin(), out.begin() + kOutputs, [](float x) { return std::isfinite(x); }));
   }
-  EXPECT_TRUE(
-      SameBits({out.begin() + kOutputs, out.end()}, Multiply<float>(in.Rows(1, 1), weight, kOutputs)));
+  EXPECT_TRUE(SameBits({out.begin() + kOutputs, out.end()}, Multiply<Bf16>(in.Rows(1, 1), weight, kOutputs)));
 }
 
 INSTANTIATE_TEST_SUITE_P(Linear, LinearTest, PhasesAndFormats(), PhaseAndFormatName);
@@ -197,6 +196,7 @@ TEST_P(IntegerLinearTest, InputsHaveAScaleForEach32Columns) {
       std::generate_n(group, 32, [&] { return std::ldexp(kind < 3 ? kind - 1 : pick(3) - 1, -exponent); });
     }
     ExpectReference<float>(rows, in, weight, /*whole=*/true);
+    ExpectReference<Bf16>(rows, in, weight, /*whole=*/true);
   }
 }
 
@@ -209,11 +209,14 @@ TEST_P(IntegerLinearTest, InputsMayHaveAnyMagnitude) {
     in[kColumns + i] *= i % 97 == 0 ? 1e4f : 1;
     in[2 * kColumns + i] *= i >= 256 ? 0 : 1e20f;
   }
-  ExpectReference<float>(kRows, ToFloats(ToBf16s(in)), MakeWeight(20, kColumns));
+  const TestWeight weight = MakeWeight(20, kColumns);
+  ExpectReference<float>(kRows, ToFloats(ToBf16s(in)), weight);
+  ExpectReference<Bf16>(kRows, ToFloats(ToBf16s(in)), weight);
 }
 
 TEST_P(IntegerLinearTest, RowDoesNotDependOnItsBatch) {
   ExpectRowsIndependent<float>(20, 320, /*swiglu=*/false);
+  ExpectRowsIndependent<Bf16>(20, 320, /*swiglu=*/false);
 }
 
 INSTANTIATE_TEST_SUITE_P(Linear, IntegerLinearTest, PhasesAndIntegerFormats(), PhaseAndFormatName);
