@@ -83,11 +83,13 @@ HWY_INLINE void ScalesOfGroup(const uint32_t* words, int group, Floats middle, F
 }
 
 template <Scaling kScaling>
-void DecodeScales(const uint32_t* words, int blocks, int middle, SliceScales& to) {
+void DecodeScales(const uint32_t* words, int blocks, int middle, const std::byte* fetch, SliceScales& to) {
   constexpr WeightFormat kFormat = {.scaling = kScaling};
+  constexpr int kWords = kFormat.scale_words();
   constexpr int kGroups = kScaleBlock / kFormat.group(), kCopies = DivideUp(kFormat.group(), kGroupColumns);
-  for (int block = 0; block < blocks; ++block, words += kFormat.scale_words() * kPanelWidth) {
+  for (int block = 0; block < blocks; ++block, words += kWords * kPanelWidth) {
     for (int output = 0; output < kPanelWidth; output += kLanes) {
+      HWY_UNROLL(4) for (int i = 0; i < kWords; ++i, fetch += sizeof(Floats)) __builtin_prefetch(fetch);
       Floats scales[kGroups], biases[kGroups];
       HWY_UNROLL(8) for (int i = 0; i < kGroups; ++i) {
         ScalesOfGroup<kScaling>(words + output, i, Splat(middle), scales[i], biases[i]);
@@ -100,14 +102,16 @@ void DecodeScales(const uint32_t* words, int blocks, int middle, SliceScales& to
   }
 }
 
-inline void DecodeScales(WeightFormat format, const uint32_t* words, int columns, SliceScales& to) {
+// Fetches as many bytes as it reads.
+inline void DecodeScales(WeightFormat format, const uint32_t* words, int columns, const std::byte* fetch,
+                         SliceScales& to) {
   using enum Scaling;
   static constexpr decltype(&DecodeScales<kHalf32>) kDecoders[] = {
       DecodeScales<kZeroPoint128>, DecodeScales<kZeroPoint32>, DecodeScales<kHalf32>,
       DecodeScales<kBfloat32>,     DecodeScales<kHalfMin32>,   DecodeScales<kNested32>,
       DecodeScales<kNested16>,     DecodeScales<kNestedMin32>};
   kDecoders[static_cast<int>(format.scaling) - static_cast<int>(kZeroPoint128)](
-      words, DivideUp(columns, kScaleBlock), MiddleLevel(format.codes), to);
+      words, DivideUp(columns, kScaleBlock), MiddleLevel(format.codes), fetch, to);
 }
 
 }  // namespace mekong::kernels::cpu::HWY_NAMESPACE

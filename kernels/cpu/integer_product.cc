@@ -151,8 +151,8 @@ template <Kind kKind, int kRows>
   requires(!kKind.many)
 [[gnu::flatten]] void MultiplyTile(const Tile& shared) {
   constexpr int kStrip = TileVectors(kRows) * kLanes;
-  // Enough for a lone tile to fetch every cache line of its codes and of their scales.
-  constexpr int kFetches = DivideUp((kKind.bits() + 1) * kStrip, kPanelWidth);
+  // Enough for a lone tile to fetch every cache line of its codes.
+  constexpr int kFetches = DivideUp(kKind.bits() * kStrip, kPanelWidth);
   // Where memory is all that holds a tile up, weights stay out of the outer caches.
   constexpr int kLocality = kRows <= 2 ? 0 : 3;
   const Tile tile = shared;
@@ -227,52 +227,57 @@ Method MethodFor(const IntegerProduct& product) {
 
 // Bytes: enough to cover memory's latency. More would overfill the queue of misses, which drops prefetches.
 int64_t LookAhead(WeightFormat format, int rows, int tiles) {
-  return (rows <= 2 ? 8 << 10 : 11 << 10) + (tiles > 1 ? IntegerPanelBytes(format, kSliceColumns) : 0);
+  return (rows <= 2 ? 7 << 10 : 11 << 10) + (tiles > 1 ? IntegerPanelBytes(format, kSliceColumns) : 0);
 }
 
+// Decodes the scales and, if the method says so, widens the codes. Returns the first of `tiles` tiles.
+Tile BeginSlice(const IntegerProduct& product, const Method& method, int column, int tiles,
+                SliceScales& scales, uint32_t* levels) {
+  const WeightFormat format = product.format;
+  const int columns = std::min(kSliceColumns, product.columns - column), groups = columns / kGroupColumns;
+  const int scale_lines = ScaleLines(format, columns),
+            spans = format.group() < kGroupColumns ? 2 * groups : groups;
+  const std::byte* slice = product.panel + IntegerPanelBytes(format, column);
+  const std::byte* fetch = product.stream.Ahead(slice, LookAhead(format, product.in.columns, tiles));
+  const auto* words = reinterpret_cast<const uint32_t*>(slice);
+  const uint32_t* codes = words + scale_lines * kPanelWidth;
+  DecodeScales(format, words, columns, fetch, scales);
+  if (method.widen != nullptr) method.widen(codes, groups, levels);
+  return {.in = product.in[column / kSliceColumns],
+          .codes = method.widen != nullptr ? levels : codes,
+          .scales = &scales,
+          .spans = spans,
+          .biases = HasBiases(format.scaling) ? DivideUp(columns, format.group()) : 0,
+          .rescale = product.rounding == Rounding::kPowersOfTwo,
+          .sums = product.sums,
+          .fetch = fetch + scale_lines * kLineBytes,
+          .fetch_per_span = DivideUp(groups * format.bits() * kLineBytes, tiles * spans)};
+}
+
+// Cuts the rows into tiles of nearly equal size.
 void MultiplySlices(const IntegerProduct& product, absl::FunctionRef<void(int, int)> done) {
   constexpr int kTilesPerCall = 4;
-  const WeightFormat format = product.format;
   const Method method = MethodFor(product);
   const int rows = product.in.columns, tiles = DivideUp<int>(rows, method.tiles.size());
   const int fewest = rows / tiles, with_more = rows % tiles;
-  const int64_t look_ahead = LookAhead(format, rows, tiles);
   SliceScales scales;
   alignas(64) uint32_t levels[kSliceGroups * kQuads * kPanelWidth];
-  const std::byte* slice = product.panel;
   for (int column = 0; column < product.columns; column += kSliceColumns) {
-    const int columns = std::min(kSliceColumns, product.columns - column);
-    const int bytes = IntegerPanelBytes(format, columns),
-              spans = columns / std::min(format.group(), kGroupColumns);
-    const auto* words = reinterpret_cast<const uint32_t*>(slice);
-    Tile tile = {.in = product.in[column / kSliceColumns],
-                 .codes = words + ScaleLines(format, columns) * kPanelWidth,
-                 .scales = &scales,
-                 .spans = spans,
-                 .biases = HasBiases(format.scaling) ? DivideUp(columns, format.group()) : 0,
-                 .rescale = product.rounding == Rounding::kPowersOfTwo,
-                 .sums = product.sums,
-                 .fetch = product.stream.Ahead(slice, look_ahead),
-                 .fetch_per_span = DivideUp(bytes, tiles * spans)};
-    DecodeScales(format, words, columns, scales);
-    if (method.widen != nullptr) {
-      method.widen(tile.codes, columns / kGroupColumns, levels);
-      tile.codes = levels;
-    }
+    Tile tile = BeginSlice(product, method, column, tiles, scales, levels);
+    const bool last = column + kSliceColumns >= product.columns;
     for (int i = 0, row = 0, reported = 0; i < tiles; ++i) {
       const int count = fewest + (i < with_more);
       for (int j = 0; column == 0 && j < count * kPanelWidth; j += kLanes) Put(Splat(0), tile.sums + j);
       method.tiles[count - 1](tile);
       tile.in += count;
       tile.sums += count * kPanelWidth;
-      tile.fetch += tile.fetch_per_span * spans;
+      tile.fetch += tile.fetch_per_span * tile.spans;
       row += count;
-      if (column + columns == product.columns && (row == rows || (i + 1) % kTilesPerCall == 0)) {
+      if (last && (row == rows || (i + 1) % kTilesPerCall == 0)) {
         done(reported, row - reported);
         reported = row;
       }
     }
-    slice += bytes;
   }
 }
 

@@ -203,11 +203,11 @@ void MultiplyCodes(const Fp8Block& block, const PanelProduct& product) {
     Words lines[2][kPanelVectors];
     HWY_UNROLL(4)
     for (int i = 0; i < kPanelVectors; ++i)
-        WidenUsual(hn::Load(kI16, codes + i * 2 * kLanes), lines[0][i], lines[1][i]);
+      WidenUsual(hn::Load(kI16, codes + i * 2 * kLanes), lines[0][i], lines[1][i]);
     if (HWY_UNLIKELY(block.unusual[quad])) {
       HWY_UNROLL(4)
       for (int i = 0; i < kPanelVectors; ++i)
-          WidenAny(hn::Load(kI16, codes + i * 2 * kLanes), lines[0][i], lines[1][i]);
+        WidenAny(hn::Load(kI16, codes + i * 2 * kLanes), lines[0][i], lines[1][i]);
     }
     HWY_UNROLL(8) for (int step = 0; step < 2 * kRows; ++step) {
       const int line = step / kRows, row = step % kRows;
