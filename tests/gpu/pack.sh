@@ -24,7 +24,7 @@ done | awk '$3 ~ /\.env\/build\// { print $3 }' | sort -u | xargs cp -t "$pack/b
 strip --strip-unneeded "$pack"/build/lib/*
 
 pip install --quiet --no-deps --no-compile --target "$pack/packages" --only-binary :all: --platform any \
-  fla-core==0.6.0 'einops==0.8.*' 'protobuf==6.*'
+  fla-core==0.6.0 'einops==0.8.*'
 
 archive=dist/mekong-gpu-check.tar.xz
 XZ_OPT=-T0 tar -cJf "$archive" -C "$staging" mekong-gpu-check
