@@ -32,9 +32,7 @@ class PlainDevice final : public kernels::Device {
     return kernels::Buffer(new std::byte[bytes](), [](const std::byte* data) { delete[] data; });
   }
   void Copy(void* to, const void* from, int64_t bytes) override { std::memcpy(to, from, bytes); }
-  int64_t WeightBytes(const kernels::WeightShape& shape) const override {
-    return DenseBytes(shape);
-  }
+  int64_t WeightBytes(const kernels::WeightShape& shape) const override { return DenseBytes(shape); }
   void Pack(const kernels::Weight& weight, const kernels::WeightRows& rows) override {
     const int64_t row_bytes = 2 * weight.shape.columns,
                   row = rows.matrix * weight.shape.rows + rows.first_row;
