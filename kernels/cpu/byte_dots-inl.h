@@ -40,6 +40,7 @@ HWY_INLINE SignedBytes SplatQuad(const int8_t* values) {
 template <int kLevelBits, bool kInLoop>
 class Dots {
  public:
+  HWY_INLINE Dots() {}  // NOLINT(modernize-use-equals-default): that would lack the target's attributes
   HWY_INLINE void Start(Ints start) { sum_ = start; }
   HWY_INLINE void Add(Bytes levels, SignedBytes values, bool /*second*/) {
 #if HWY_ARCH_X86
@@ -65,6 +66,7 @@ class Dots {
 template <int kLevelBits, bool kInLoop>
 class Dots {
  public:
+  HWY_INLINE Dots() {}  // NOLINT(modernize-use-equals-default): that would lack the target's attributes
   HWY_INLINE void Start(Ints /*start*/) {
     pairs_ = hn::Zero(kI16);
     sum_ = hn::Zero(kI32);

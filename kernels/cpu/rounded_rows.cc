@@ -72,9 +72,11 @@ HWY_INLINE void FindLargest(const Bf16* in, float* largest) {
   }
 }
 
-// Turns the largest magnitudes into scales. It tries each of the eight highest values for them, and takes the
-// one that leaves the least error. That takes a sixth off its mean square.
-HWY_INLINE void SearchScales(const Bf16* in, float* largest) {
+// For each group, the sums of the absolute errors of four tries, in 16 bits each. Try i rounds the largest
+// magnitude to kLargestValue - i.
+using FourErrors = uint64_t[kSliceColumns / 8];
+
+HWY_INLINE void MeasureTries(const Bf16* in, const float* largest, FourErrors (&errors)[2]) {
   // Fractions are counted in 256ths of a step, so bytes drop the whole steps as they overflow.
   float per_step[kSliceGroups], for_highest[kSliceGroups];
   for (int group = 0; group < kSliceGroups; group += kGroupLanes) {
@@ -82,7 +84,6 @@ HWY_INLINE void SearchScales(const Bf16* in, float* largest) {
     hn::StoreU(factor, kGroupsF32, per_step + group);
     hn::StoreU(factor * hn::Set(kGroupsF32, kLargestValue), kGroupsF32, for_highest + group);
   }
-  alignas(64) uint64_t errors[2][kSliceColumns / 8];  // of four tries each, in 16 bits
   HWY_UNROLL(4) for (int first = 0; first < kSliceColumns; first += 4 * kLanes) {
     const auto step = hn::BitCast(kU8, LowBytes(in, per_step, first)), half = hn::Set(kU8, 128);
     auto fraction = hn::BitCast(kU8, LowBytes(in, for_highest, first)) + half;
@@ -94,7 +95,16 @@ HWY_INLINE void SearchScales(const Bf16* in, float* largest) {
       hn::Store(packed, kU64, four + first / 8);
     }
   }
+  HWY_UNROLL(2) for (uint64_t* four : errors) {
+    Fold<kSliceColumns / 8, kSliceGroups>(four, [](auto a, auto b) HWY_ATTR { return a + b; });
+  }
+}
 
+// Turns the largest magnitudes into scales, by the best of eight tries. That takes a sixth off the mean
+// square error.
+HWY_INLINE void SearchScales(const Bf16* in, float* largest) {
+  alignas(64) FourErrors errors[2];
+  MeasureTries(in, largest, errors);
   // A key is an error times the length of its step, with the number of its try in the lowest bits.
   const auto keys_of = [&](int four, int group) HWY_ATTR {
     uint64_t lengths = 0, tries = 0;
@@ -106,9 +116,6 @@ HWY_INLINE void SearchScales(const Bf16* in, float* largest) {
     const auto scaled = hn::MulHigh(error, hn::BitCast(kU16, hn::Set(kU64, lengths)));
     return hn::OrAnd(hn::BitCast(kU16, hn::Set(kU64, tries)), scaled, hn::Set(kU16, 0xfff8));
   };
-  HWY_UNROLL(2)
-  for (uint64_t* four : errors)
-    Fold<kSliceColumns / 8, kSliceGroups>(four, [](auto a, auto b) HWY_ATTR { return a + b; });
   alignas(64) int32_t keys[2 * kSliceGroups];
   for (int group = 0; group < kSliceGroups; group += kLanes / 2) {
     hn::Store(hn::BitCast(kI32, hn::Min(keys_of(0, group), keys_of(1, group))), kI32, keys + 2 * group);
@@ -183,8 +190,9 @@ void RoundSlices(const Bf16* in, int columns, WeightFormat format, Rounding roun
                  Matrix<RoundedSlice> out) {
   const int whole = columns / kSliceColumns;
   Bf16 padded[kSliceColumns];
-  if (whole < out.rows)
+  if (whole < out.rows) {
     std::fill(std::copy(in + whole * kSliceColumns, in + columns, padded), std::end(padded), Bf16{});
+  }
   const auto slice = [&](int i) { return i < whole ? in + i * kSliceColumns : padded; };
 
   // Each stage is one long chain, so slices overlap only if they take it together.

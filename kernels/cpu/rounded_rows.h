@@ -37,7 +37,7 @@ constexpr Rounding RoundingFor(WeightFormat format, bool logits) {
   return format.scaling >= Scaling::kNested32 && !logits ? Rounding::kPowersOfTwo : Rounding::kSearched;
 }
 
-// For a weight of this format. `out` is [slices, 1].
+// For a weight of this format. `out` is [slices, 1]. Values from 2^96 on count as not finite.
 void RoundRow(const Bf16* in, int columns, WeightFormat format, Rounding rounding, Matrix<RoundedSlice> out);
 
 }  // namespace mekong::kernels::cpu
