@@ -64,8 +64,11 @@ HWY_INLINE Floats Gated(Floats value, Floats gate) {
   const Floats rounded = hn::MulAdd(gate, Splat(kFactor), Splat(kRounder));
   const Floats rest = hn::MulAdd(gate, Splat(kFactor), Splat(kRounder) - rounded);
   Floats power = Splat(0.0095828978f);
-  HWY_UNROLL(4) for (const float term : {0.05590654f, 0.24024099f, 0.69312418f, 1.0f}) power = hn::MulAdd(power, rest, Splat(term));
-  return value / hn::MulAdd(power, hn::BitCast(kF32, hn::ShiftLeft<23>(hn::BitCast(kU32, rounded))), Splat(1));
+  HWY_UNROLL(4)
+  for (const float term : {0.05590654f, 0.24024099f, 0.69312418f, 1.0f}) power =
+      hn::MulAdd(power, rest, Splat(term));
+  return value /
+         hn::MulAdd(power, hn::BitCast(kF32, hn::ShiftLeft<23>(hn::BitCast(kU32, rounded))), Splat(1));
 }
 HWY_INLINE Floats Silu(Floats x) { return Gated(x, x); }
 

@@ -4,13 +4,13 @@
 #include <cstring>
 #include <numeric>
 #include <random>
-#include <set>
 #include <string>
 #include <vector>
 
 #include "absl/flags/flag.h"
 #include "absl/strings/str_format.h"
 #include "kernels/cpu/device.h"
+#include "tests/benchmarks/expert_counter.h"
 #include "tests/benchmarks/limits.h"
 #include "tests/kernels/random_rows.h"
 
@@ -187,17 +187,6 @@ class Bench {
       }
     }
     return weight;
-  }
-
-  static int CountChosen(Matrix<float> router, int per_token) {
-    std::set<int> chosen;
-    std::vector<int> order(router.columns - 1);
-    for (int row = 0; row < router.rows; ++row) {
-      std::iota(order.begin(), order.end(), 0);
-      std::ranges::sort(order, std::greater(), [&](int expert) { return router[row][expert]; });
-      chosen.insert(order.begin(), order.begin() + per_token);
-    }
-    return chosen.size();
   }
 
   Batch MakeBatch(int sequences, int rows_each, int position) {
