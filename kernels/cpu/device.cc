@@ -96,7 +96,7 @@ class CpuDevice : public Device {
     return absl::StrFormat("CPU (%s)", hwy::TargetName(hwy::SupportedAndGeneratedTargets().front()));
   }
   int64_t FreeBytes() const override { return AvailableMemory(); }
-  // Redoing an update costs a core more than writing the matrix back does.
+  // Redoing an update costs a core as much as writing the matrix back does.
   int StateLag() const override { return 0; }
   void* NativeStream() const override { return nullptr; }
 

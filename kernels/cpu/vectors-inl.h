@@ -13,6 +13,7 @@
 
 #include "hwy/contrib/math/fast_math-inl.h"
 #include "hwy/highway.h"
+#include "kernels/cpu/panel.h"
 #include "kernels/types.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -35,8 +36,6 @@ HWY_INLINE void Put(Floats values, float* to) { hn::StoreU(values, kF32, to); }
 HWY_INLINE void Put(Floats values, Bf16* to) {
   hn::StoreU(hn::DemoteTo(kHalfBf16, values), kHalfBf16, reinterpret_cast<hwy::bfloat16_t*>(to));
 }
-
-inline constexpr int kCacheLine = 64;
 
 HWY_INLINE void PrefetchBytes(const void* data, int bytes) {
   for (int i = 0; i < bytes; i += kCacheLine) __builtin_prefetch(static_cast<const std::byte*>(data) + i);
@@ -65,8 +64,8 @@ HWY_INLINE Floats Gated(Floats value, Floats gate) {
   const Floats rest = hn::MulAdd(gate, Splat(kFactor), Splat(kRounder) - rounded);
   Floats power = Splat(0.0095828978f);
   HWY_UNROLL(4)
-  for (const float term : {0.05590654f, 0.24024099f, 0.69312418f, 1.0f}) power =
-      hn::MulAdd(power, rest, Splat(term));
+  for (const float term : {0.05590654f, 0.24024099f, 0.69312418f, 1.0f})
+    power = hn::MulAdd(power, rest, Splat(term));
   return value /
          hn::MulAdd(power, hn::BitCast(kF32, hn::ShiftLeft<23>(hn::BitCast(kU32, rounded))), Splat(1));
 }

@@ -32,6 +32,17 @@ TEST(ThreadPoolTest, RunsEachTaskOnce) {
   }
 }
 
+TEST(ThreadPoolTest, LikelyNextStaysWithinAThreadsRun) {
+  const ThreadPool pool(3);
+  const auto all_next = [&](int count) {
+    std::vector<int> next(count);
+    for (int task = 0; task < count; ++task) next[task] = pool.LikelyNext(task, count);
+    return next;
+  };
+  EXPECT_EQ(all_next(2), std::vector({0, 1}));
+  EXPECT_EQ(all_next(8), std::vector({1, 1, 3, 4, 4, 6, 7, 7}));
+}
+
 TEST(ThreadPoolTest, SleepsWhenIdleAndWakesForWork) {
   ThreadPool pool(3);
   for (int round = 0; round < 2; ++round) {
