@@ -11,13 +11,17 @@ pytestmark = pytest.mark.full
 LIBRARY = ROOT / "build-cuda" / "kernels" / "cuda" / "libmekong_kernels_cuda.a"
 
 
+def dump(option):
+    if not LIBRARY.exists():
+        pytest.skip("`./run check` makes the CUDA build")
+    listing = subprocess.check_output(["cuobjdump", option, "-arch", "sm_90a", LIBRARY])
+    return subprocess.check_output("c++filt", input=listing).decode()
+
+
 @pytest.fixture(scope="module")
 def kernels():
     """Each kernel's opcodes for Hopper, in order, by its name."""
-    if not LIBRARY.exists():
-        pytest.skip("`./run check` makes the CUDA build")
-    listing = subprocess.check_output(["cuobjdump", "-sass", "-arch", "sm_90a", LIBRARY])
-    parts = re.split(r"Function : (.*)", subprocess.check_output("c++filt", input=listing).decode())[1:]
+    parts = re.split(r"Function : (.*)", dump("-sass"))[1:]
     opcode = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+ )?([A-Z][\w.]+)")
     return {name: opcode.findall(code) for name, code in zip(parts[::2], parts[1::2], strict=True)}
 
@@ -66,6 +70,12 @@ def test_prefill_keeps_four_wgmmas_under_way(kernels):
         order = "".join(opcode[0] for opcode in code if re.match("[HQ]GMMA|WARPGROUP.DEPBAR", opcode))
         assert re.fullmatch("([HQ]{4}W+)+", order), name
         assert sum(opcode.startswith("USETMAXREG") for opcode in code) == 2, name
+
+
+def test_prefill_starts_with_the_registers_that_its_warpgroups_trade():
+    """With fewer, the warpgroups that claim more would wait for ever."""
+    usage = re.findall(r"WarpgroupKernel.*\s+REG:(\d+)", dump("-res-usage"))
+    assert set(usage) == {"168"}
 
 
 def test_attention_waits_once_a_page_and_loads_with_the_copy_engine(kernels):
