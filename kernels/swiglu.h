@@ -10,7 +10,7 @@ namespace mekong::kernels {
 // out = silu(gate) * value, for gates and values whose formats no SwiGLU weight holds together.
 struct Swiglu {
   Matrix<const Bf16> in;  // the gates, then the values
-  Matrix<Bf16> out;
+  Matrix<Bf16> out;       // may be the gates
 
   int64_t items() const { return int64_t{out.rows} * (out.columns / RowPiece::kColumns); }
   MEKONG_HOST_DEVICE void operator()(int64_t item) const {

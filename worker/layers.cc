@@ -82,10 +82,9 @@ DenseNetwork::DenseNetwork(const LayerSource& source)
     : up_(source.loader, {kFfnUp}, source.layer), down_(source.loader, kFfnDown, source.layer) {}
 
 void DenseNetwork::Forward(const Pass& pass, const float* norm) const {
-  const Activations up = up_(pass, norm);
-  if (up.columns == down_.inputs()) return down_(pass, up);
-  const Activations gated = pass.Mixed(down_.inputs());
-  pass.device.Run(kernels::Swiglu{up, gated});
+  const Activations up = up_(pass, norm), gated = up.Columns(0, down_.inputs());
+  // Gates and values in unlike formats come out side by side.
+  if (up.columns > gated.columns) pass.device.Run(kernels::Swiglu{up, gated});
   down_(pass, gated);
 }
 

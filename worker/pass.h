@@ -4,15 +4,16 @@
 #include <cstdint>
 #include <span>
 
+#include "absl/log/check.h"
 #include "kernels/device.h"
 #include "worker/residual_stream.h"
 
 namespace mekong::worker {
 
-// Memory that every layer reuses, for as many rows and columns as any needs.
+// Memory that every layer reuses, for as many rows as a pass can have.
 struct Workspace {
-  kernels::Bf16* projected;
-  kernels::Bf16* mixed;
+  Activations projected;  // as wide as the widest projection
+  Activations mixed;      // only as wide as a mixer's heads or a hidden row
   kernels::Matrix<float> router;
 };
 
@@ -40,8 +41,9 @@ struct Pass {
     device.Run(kernels::Linear{batch.phase, in, weight, out});
   }
 
-  Activations View(kernels::Bf16* data, int columns) const {
-    return {data, batch.rows, columns, kernels::RoundUp(columns, 64)};
+  Activations View(Activations room, int columns) const {
+    CHECK(batch.rows <= room.rows && columns <= room.columns) << "the workspace is too small";
+    return {room.data, batch.rows, columns, kernels::RoundUp(columns, 64)};
   }
 };
 

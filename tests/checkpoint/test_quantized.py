@@ -2,6 +2,7 @@
 
 import functools
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.benchmarks.divergence import divergence, score, write_replies
 from tests.checkpoint.commands import SUM, output, refusal
-from tests.checkpoint.test_decoding import CASES, EXPERTS, NARROW, OFFICIAL_GPTQ, SMALL
+from tests.checkpoint.test_decoding import CASES, EXPERTS, MIXED_INTEGERS, NARROW, OFFICIAL_GPTQ, SMALL
 from tests.checkpoint.test_plan import plan, write_config
 from tests.engine.workload import ALONE, assert_same_bits, one_by_one, request, together
 from tests.gpu.shapes import QWEN_27B, QWEN_35B
@@ -78,6 +79,11 @@ def test_the_same_bits_in_any_batch(name):
         expected = one_by_one(server, requests)
     with serve(*model, "--speculate", 3, "--max-prefill-tokens", 64) as server:
         assert_same_bits(together(server, requests), expected)
+
+
+def test_unlike_gates_and_values_of_a_network_wider_than_the_heads():
+    folder, decoded = quantized(checkpoint(replace(NARROW, hidden=256, ffn=1024)), MIXED_INTEGERS)
+    check_parity(folder, decoded, "_proj", [1])
 
 
 @pytest.mark.full

@@ -48,9 +48,10 @@ std::vector<int> CountKernels(bool experts, kernels::WeightFormat format, int st
   const Group group;
   ResidualStream stream(*device, group, arena, streams, shape.hidden_size(), 1e-6f);
   stream.Restart(streams);
+  const Activations rows = arena.Rows<kernels::Bf16>(streams, 16384);
   const Pass pass = {.device = *device,
                      .stream = stream,
-                     .workspace = {.router = arena.Rows<float>(streams, shape.experts().count() + 1)},
+                     .workspace = {rows, rows, arena.Rows<float>(streams, shape.experts().count() + 1)},
                      .batch = {.rows = streams, .sequences = streams, .longest = 1},
                      .cache = {.layout = parallel::CacheLayoutOf(shape, shard)}};
   std::vector<int> counts;
