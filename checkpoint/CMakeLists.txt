@@ -1,22 +1,31 @@
 mekong_library(checkpoint
-  SOURCES checkpoint.cc config.cc generation_defaults.cc json_file.cc rope.cc safetensors.cc tensor_check.cc
-          tensor_table.cc vision_config.cc weight_bytes.cc
-          assumed_tensors.cc quantization_config.cc quantize.cc quantized_parts.cc stored_tensor.cc
-          container.cc gguf_file.cc gguf_settings.cc gguf_tensors.cc
-  DEPS mekong_encodings mekong_model_proto mekong_planner absl::crc32c nlohmann_json::nlohmann_json PkgConfig::pcre2)
+  SOURCES checkpoint.cc config.cc container.cc generation_defaults.cc json_file.cc quantize.cc rope.cc
+          stored_tensor.cc tensor_check.cc tensor_table.cc vision_config.cc weight_bytes.cc
+          gguf/file.cc gguf/settings.cc gguf/tensors.cc
+          safetensors/assumed_tensors.cc safetensors/quantization_config.cc safetensors/quantized_parts.cc
+          safetensors/safetensors.cc
+  DEPS mekong_encodings mekong_files mekong_model_proto mekong_planner absl::crc32c nlohmann_json::nlohmann_json
+       PkgConfig::pcre2)
 target_compile_options(mekong_checkpoint PRIVATE -O1)
 
 # The loops that every weight passes through.
-mekong_library(encodings SOURCES encoding.cc ggml_types.cc rounding.cc scaled_encodings.cc tensor_reader.cc DEPS hwy::hwy)
+mekong_library(encodings
+  SOURCES encodings/encoding.cc encodings/ggml_types.cc encodings/rounding.cc encodings/scaled_encodings.cc
+          encodings/tensor_reader.cc
+  DEPS hwy::hwy)
 target_compile_options(mekong_encodings PRIVATE -O3)
 target_compile_definitions(mekong_encodings PRIVATE $<TARGET_PROPERTY:mekong_kernels_cpu,INTERFACE_COMPILE_DEFINITIONS>)
 
-mekong_library(tokenizer_files SOURCES gguf_tokenizer.cc tokenizer_files.cc vocabulary_builder.cc
+mekong_library(tokenizer_files
+  SOURCES gguf/tokenizer.cc tokenizer/tokenizer_files.cc tokenizer/vocabulary_builder.cc
   DEPS mekong_checkpoint simdjson::simdjson)
-mekong_library(grammar_codec SOURCES grammar_codec.cc DEPS mekong_tokenizer_files PkgConfig::zstd xgrammar)
+mekong_library(grammar_codec
+  SOURCES tokenizer/grammar_codec.cc
+  DEPS mekong_tokenizer_files PkgConfig::zstd xgrammar)
 target_include_directories(mekong_grammar_codec SYSTEM PUBLIC ${XGRAMMAR_SOURCE_DIR})
 
-mekong_library(locate SOURCES gguf_choice.cc hub.cc hub_blobs.cc hub_client.cc locate.cc
+mekong_library(locate
+  SOURCES locate.cc gguf/choice.cc hub/blobs.cc hub/client.cc hub/hub.cc
   DEPS mekong_checkpoint CURL::libcurl OpenSSL::Crypto indicators::indicators)
 target_compile_options(mekong_locate PRIVATE -O1)
 

@@ -9,6 +9,7 @@
 #include "checkpoint/rope.h"
 #include "kernels/cache_layout.h"
 #include "kernels/experts.h"
+#include "process/quoted.h"
 
 namespace mekong::checkpoint {
 namespace {
@@ -77,7 +78,7 @@ void ReadLayers(const JsonObject& text, const Family& family, ModelShape& shape)
     for (const std::string& type : text.Texts("layer_types")) {
       const bool gdn = family.hybrid && type == "linear_attention";
       if (!gdn && type != "full_attention") {
-        text.Refuse("layer_types", absl::StrCat("Mekong does not support ", Quoted(type), " here"));
+        text.Refuse("layer_types", absl::StrCat("Mekong does not support ", process::Quoted(type), " here"));
       }
       shape.add_layers(gdn ? ModelShape::GATED_DELTA : ModelShape::ATTENTION);
     }

@@ -6,7 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "checkpoint/container.h"
-#include "checkpoint/quantization_config.h"
+#include "checkpoint/safetensors/quantization_config.h"
 #include "proto/model.pb.h"
 
 namespace mekong::checkpoint {

@@ -1,8 +1,8 @@
 #include "checkpoint/container.h"
 
-#include "checkpoint/file.h"
-#include "checkpoint/gguf_settings.h"
+#include "checkpoint/gguf/settings.h"
 #include "checkpoint/json_file.h"
+#include "process/file.h"
 
 namespace mekong::checkpoint {
 
@@ -15,7 +15,7 @@ absl::StatusOr<JsonObject> ReadSettings(const Location& location, std::string_vi
                                         std::string_view only_key) {
   if (location.IsGguf()) return ReadGgufSettings(location, name);
   const std::filesystem::path file = location.path / name;
-  if (name == "config.json" || IsNamed(file)) return JsonObject::Read(file, only_key);
+  if (name == "config.json" || process::IsNamed(file)) return JsonObject::Read(file, only_key);
   return JsonObject::Parse("{}", std::string(name));
 }
 

@@ -2,23 +2,19 @@
 
 #include <algorithm>
 #include <cmath>
-#include <fstream>
 #include <nlohmann/json.hpp>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "process/file.h"
+#include "process/quoted.h"
 
 namespace mekong::checkpoint {
 namespace {
 
-using Json = nlohmann::json;
+using process::Printable;
 
-std::string Printable(std::string_view text) {
-  constexpr size_t kLongest = 200;
-  std::string shown(text.substr(0, kLongest));
-  std::ranges::replace_if(shown, [](char c) { return c < ' ' || c > '~'; }, '?');
-  return text.size() > kLongest ? shown + "..." : shown;
-}
+using Json = nlohmann::json;
 
 // Nested values are not printed, since dump() recurses without a limit.
 std::string Describe(const Json* value) {
@@ -36,24 +32,6 @@ bool IsIntegerIn(const Json& value, int64_t min, int64_t max) {
 }
 
 }  // namespace
-
-absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path) {
-  std::error_code error;
-  const auto size = std::filesystem::file_size(path, error);
-  if (error) return absl::ErrnoToStatus(error.value(), absl::StrCat("cannot read ", path.string()));
-  if (size > kMaxJsonBytes) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(path.string(), " is larger than the limit of ", kMaxJsonBytes >> 20, " MiB"));
-  }
-  std::string text(size, '\0');
-  std::ifstream file(path, std::ios::binary);
-  if (!file.read(text.data(), size)) {
-    return absl::ErrnoToStatus(errno != 0 ? errno : EIO, absl::StrCat("cannot read ", path.string()));
-  }
-  return text;
-}
-
-std::string Quoted(std::string_view text) { return absl::StrCat("\"", Printable(text), "\""); }
 
 struct JsonObject::Document {
   Json root;
@@ -93,7 +71,7 @@ JsonObject JsonObject::Wrap(Json object, std::string source, Names names) {
 }
 
 absl::StatusOr<JsonObject> JsonObject::Read(const std::filesystem::path& path, std::string_view only_key) {
-  ABSL_ASSIGN_OR_RETURN(const std::string text, ReadFile(path));
+  ABSL_ASSIGN_OR_RETURN(const std::string text, process::ReadFile(path));
   return Parse(text, path.string(), only_key);
 }
 

@@ -12,16 +12,11 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "process/file.h"
 
 namespace mekong::checkpoint {
 
-inline constexpr int64_t kMaxJsonBytes = int64_t{128} << 20;
-
-// A regular file of at most kMaxJsonBytes.
-absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path);
-
-// A value from a file, escaped and shortened for use in a one-line message.
-std::string Quoted(std::string_view text);
+inline constexpr int64_t kMaxJsonBytes = process::kMaxReadBytes;
 
 // Reading never fails: the first bad value is kept in status(), which an object shares with its children,
 // and a harmless value is returned in its place. A null counts as absent. A key without a fallback is

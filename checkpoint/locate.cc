@@ -4,13 +4,15 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "checkpoint/gguf_choice.h"
-#include "checkpoint/gguf_file.h"
-#include "checkpoint/hub.h"
-#include "checkpoint/json_file.h"
+#include "checkpoint/gguf/choice.h"
+#include "checkpoint/gguf/file.h"
+#include "checkpoint/hub/hub.h"
+#include "process/quoted.h"
 
 namespace mekong::checkpoint {
 namespace {
+
+using process::Quoted;
 
 namespace fs = std::filesystem;
 

@@ -3,10 +3,10 @@
 #include <algorithm>
 
 #include "absl/status/status_macros.h"
-#include "checkpoint/json_file.h"
-#include "checkpoint/rounding.h"
+#include "checkpoint/encodings/rounding.h"
 #include "checkpoint/tensor_table.h"
 #include "parallel/planner.h"
+#include "process/quoted.h"
 
 namespace mekong::checkpoint {
 namespace {
@@ -89,7 +89,7 @@ WeightFormat FormatFor(const wire::ModelShape& shape, std::string_view mode, con
 absl::Status Quantize(const wire::ModelShape& shape, std::string_view mode, StoredTensors& stored) {
   if (mode.empty()) return absl::OkStatus();
   if (std::ranges::find(kQuantizeModes, mode) == kQuantizeModes.end()) {
-    return absl::InvalidArgumentError("--quantize has no mode " + Quoted(mode));
+    return absl::InvalidArgumentError("--quantize has no mode " + process::Quoted(mode));
   }
   ABSL_ASSIGN_OR_RETURN(const wire::ShardPlan whole, parallel::Plan(shape, 1));
   for (const Declaration& declaration : DeclareParameters(shape, whole.ranks(0), stored)) {

@@ -2,8 +2,8 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "checkpoint/json_file.h"
-#include "checkpoint/tensor_reader.h"
+#include "checkpoint/encodings/tensor_reader.h"
+#include "process/quoted.h"
 
 namespace mekong::checkpoint {
 
@@ -18,7 +18,7 @@ absl::StatusOr<std::vector<float>> StoredTensor::ReadFloats(Span rows, Span colu
 absl::Status TensorError(std::string_view name, const StoredTensor& tensor, std::string_view problem) {
   return absl::InvalidArgumentError(
       absl::StrCat(tensor.file->path(), ": tensor ",
-                   Quoted(tensor.stored_name.empty() ? name : tensor.stored_name), " ", problem));
+                   process::Quoted(tensor.stored_name.empty() ? name : tensor.stored_name), " ", problem));
 }
 
 }  // namespace mekong::checkpoint

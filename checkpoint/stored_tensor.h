@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "checkpoint/file.h"
+#include "process/file.h"
 
 namespace mekong::checkpoint {
 
@@ -56,7 +56,7 @@ struct StoredTensor {
   std::shared_ptr<const Encoding> encoding;  // null if Mekong cannot read the type
   std::vector<int64_t> shape;
   // The values or codes. An encoding knows of any other tensors that it needs.
-  std::shared_ptr<const File> file;
+  std::shared_ptr<const process::File> file;
   int64_t offset = 0;
   int64_t bytes = 0;
   Order row_order;

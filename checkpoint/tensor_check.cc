@@ -6,9 +6,9 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "checkpoint/json_file.h"
 #include "checkpoint/tensor_table.h"
 #include "parallel/planner.h"
+#include "process/quoted.h"
 
 namespace mekong::checkpoint {
 namespace {
@@ -17,8 +17,9 @@ absl::Status CheckTensor(std::string_view name, const StoredTensor& tensor,
                          const std::vector<int64_t>& shape) {
   ABSL_RETURN_IF_ERROR(tensor.flaw);
   if (tensor.encoding == nullptr) {
-    return TensorError(name, tensor,
-                       absl::StrCat("has type ", Quoted(tensor.type_name), ", which Mekong cannot read"));
+    return TensorError(
+        name, tensor,
+        absl::StrCat("has type ", process::Quoted(tensor.type_name), ", which Mekong cannot read"));
   }
   if (tensor.shape == shape) return absl::OkStatus();
   return TensorError(name, tensor,
@@ -41,7 +42,8 @@ absl::Status CheckTensors(const wire::ModelShape& shape, const StoredTensors& st
     for (const Slice& slice : declaration.slices) {
       const auto found = stored.find(slice.tensor);
       if (found == stored.end()) {
-        return absl::NotFoundError(absl::StrCat("the checkpoint lacks tensor ", Quoted(slice.tensor)));
+        return absl::NotFoundError(
+            absl::StrCat("the checkpoint lacks tensor ", process::Quoted(slice.tensor)));
       }
       if (!used.insert(&found->second).second) continue;
       ABSL_RETURN_IF_ERROR(CheckTensor(slice.tensor, found->second, slice.shape));

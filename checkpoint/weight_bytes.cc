@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "absl/log/check.h"
-#include "checkpoint/tensor_reader.h"
+#include "checkpoint/encodings/tensor_reader.h"
 
 namespace mekong::checkpoint {
 namespace {

@@ -7,16 +7,16 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
-#include "checkpoint/json_file.h"
 #include "cli/command.h"
 #include "process/credentials.h"
+#include "process/file.h"
 
 namespace mekong::cli {
 namespace {
 
 absl::StatusOr<std::string> ReadApiKey(const std::filesystem::path& file) {
   if (file.empty()) return process::SecretFromEnvironment(process::kApiKeyVariable);
-  ABSL_ASSIGN_OR_RETURN(const std::string text, checkpoint::ReadFile(file));
+  ABSL_ASSIGN_OR_RETURN(const std::string text, process::ReadFile(file));
   const std::string_view key = absl::StripAsciiWhitespace(absl::StripPrefix(text, "\uFEFF"));
   if (key.empty() || !std::ranges::all_of(key, absl::ascii_isprint)) {
     return absl::InvalidArgumentError(

@@ -13,11 +13,11 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
-#include "checkpoint/json_file.h"
 #include "cli/command.h"
 #include "cli/connection.h"
 #include "cli/reply_printer.h"
 #include "coordinator/text/utf8.h"
+#include "process/file.h"
 
 namespace mekong::cli {
 namespace {
@@ -93,7 +93,7 @@ absl::Status Attach(const std::vector<MediaFile>& files, v1::Message& message) {
   for (const auto& [path, video] : files) {
     v1::Attachment& attachment = *message.add_attachments();
     v1::Attachment::File& file = video ? *attachment.mutable_video() : *attachment.mutable_image();
-    ABSL_ASSIGN_OR_RETURN(*file.mutable_data(), checkpoint::ReadFile(path));
+    ABSL_ASSIGN_OR_RETURN(*file.mutable_data(), process::ReadFile(path));
   }
   return absl::OkStatus();
 }

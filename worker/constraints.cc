@@ -8,7 +8,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/log/check.h"
 #include "absl/status/status_macros.h"
-#include "checkpoint/grammar_codec.h"
+#include "checkpoint/tokenizer/grammar_codec.h"
 
 namespace mekong::worker {
 namespace {

@@ -15,7 +15,8 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "checkpoint/certificates.h"
+#include "process/certificates.h"
+#include "process/file.h"
 
 namespace mekong::coordinator {
 namespace {
@@ -86,7 +87,7 @@ struct Download {
   absl::Status Run(const Url& url) {
     CURL* curl = curl_easy_init();
     const absl::Cleanup release = [&] { curl_easy_cleanup(curl); };
-    checkpoint::TrustSystemCertificates(curl);
+    process::TrustSystemCertificates(curl);
     curl_easy_setopt(curl, CURLOPT_CURLU, url.get());
     curl_easy_setopt(curl, CURLOPT_USERAGENT, "mekong");
     curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
@@ -139,7 +140,7 @@ absl::StatusOr<MediaSources> MediaSources::Create(const MediaOptions& options) {
     sources.hosts_.push_back(absl::AsciiStrToLower(host));
   }
   if (const fs::path& folder = options.allowed_folder; !folder.empty()) {
-    ABSL_ASSIGN_OR_RETURN(checkpoint::File opened, checkpoint::File::Open(folder, O_PATH | O_DIRECTORY));
+    ABSL_ASSIGN_OR_RETURN(process::File opened, process::File::Open(folder, O_PATH | O_DIRECTORY));
     sources.folder_.emplace(std::move(opened));
     sources.folder_names_ = {fs::absolute(folder).lexically_normal(), fs::canonical(folder)};
   }

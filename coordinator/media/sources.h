@@ -9,9 +9,9 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "checkpoint/file.h"
 #include "coordinator/media/options.h"
 #include "process/confined.h"
+#include "process/file.h"
 
 namespace mekong::coordinator {
 
@@ -29,7 +29,7 @@ class MediaSources {
   absl::StatusOr<std::string> ReadLocal(const std::filesystem::path& path, int64_t room) const;
 
   std::vector<std::string> hosts_;  // in lower case
-  std::optional<checkpoint::File> folder_;
+  std::optional<process::File> folder_;
   std::vector<std::filesystem::path> folder_names_;  // as given, and with links resolved
 };
 

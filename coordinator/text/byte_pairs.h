@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "checkpoint/tokenizer_files.h"
+#include "checkpoint/tokenizer/tokenizer_files.h"
 
 namespace mekong::coordinator {
 

@@ -13,7 +13,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "checkpoint/grammar_codec.h"
+#include "checkpoint/tokenizer/grammar_codec.h"
 #include "coordinator/text/grammar/bounded_process.h"
 #include "coordinator/text/grammar/refusal.h"
 #include "coordinator/text/grammar/reply_grammar.h"

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "checkpoint/tokenizer_files.h"
+#include "checkpoint/tokenizer/tokenizer_files.h"
 #include "coordinator/text/sourced_text.h"
 
 namespace mekong::coordinator {

@@ -8,8 +8,8 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/encodings/tensor_reader.h"
 #include "checkpoint/quantize.h"
-#include "checkpoint/tensor_reader.h"
 #include "checkpoint/weight_bytes.h"
 #include "parallel/planner.h"
 

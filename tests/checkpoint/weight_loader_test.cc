@@ -7,7 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "checkpoint/checkpoint.h"
-#include "checkpoint/safetensors.h"
+#include "checkpoint/safetensors/safetensors.h"
 #include "checkpoint/weight_bytes.h"
 #include "gmock/gmock.h"
 #include "parallel/planner.h"

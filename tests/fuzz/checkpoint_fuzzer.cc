@@ -6,8 +6,8 @@
 #include "absl/strings/str_cat.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/config.h"
-#include "checkpoint/safetensors.h"
-#include "checkpoint/tokenizer_files.h"
+#include "checkpoint/safetensors/safetensors.h"
+#include "checkpoint/tokenizer/tokenizer_files.h"
 
 namespace mekong::checkpoint {
 namespace {

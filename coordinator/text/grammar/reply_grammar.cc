@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "checkpoint/grammar_codec.h"
+#include "checkpoint/tokenizer/grammar_codec.h"
 #include "coordinator/text/grammar/refusal.h"
 #include "coordinator/text/grammar/scalar_grammar.h"
 #include "coordinator/text/grammar/schema_algebra.h"

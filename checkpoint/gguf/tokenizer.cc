@@ -1,0 +1,107 @@
+#include "checkpoint/gguf/tokenizer.h"
+
+#include <algorithm>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_join.h"
+#include "checkpoint/gguf/file.h"
+#include "checkpoint/tokenizer/vocabulary_builder.h"
+
+namespace mekong::checkpoint {
+namespace {
+
+// A file has only the name of the pipeline that cuts text into words.
+struct Pipeline {
+  std::string_view name;
+  bool nfc;  // older files do not say
+  std::array<std::string_view, 2> splits;
+};
+
+constexpr Pipeline kPipelines[] = {
+    {"qwen35",
+     true,
+     {R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*)"
+      R"(|\s*[\r\n]+|\s+(?!\S)|\s+)"}},
+    {"qwen2",
+     true,
+     {R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*)"
+      R"(|\s*[\r\n]+|\s+(?!\S)|\s+)"}},
+    {"smollm", false, {R"(\p{N})", kByteLevelSplit}},
+    {"gpt-2", false, {kByteLevelSplit}},
+};
+
+enum TokenType { kNormal = 1, kUnknown, kControl, kUserDefined, kUnused };
+
+constexpr std::pair<const char*, const char*> kNamedTokens[] = {
+    {"bos_token", "bos"}, {"eos_token", "eos"}, {"pad_token", "padding"}, {"unk_token", "unknown"}};
+
+std::string Key(const auto&... words) { return absl::StrCat("tokenizer.ggml.", words...); }
+
+void ReadPipeline(const JsonObject& metadata, TokenizerFiles& files) {
+  if (metadata.Text(Key("model")) != "gpt2") {
+    metadata.Refuse(Key("model"), R"(Mekong supports only "gpt2", which is byte-level BPE)");
+  }
+  for (const char* option : {"add_bos_token", "add_eos_token", "add_space_prefix", "normalizer.lowercase",
+                             "normalizer.strip_accents"}) {
+    metadata.Expect(Key(option), "false");
+  }
+  const auto* pipeline = std::ranges::find(kPipelines, metadata.Text(Key("pre")), &Pipeline::name);
+  if (pipeline == std::end(kPipelines)) {
+    const auto show = [](std::string* out, const Pipeline& known) { out->append(known.name); };
+    return metadata.Refuse(Key("pre"), "Mekong supports only " + absl::StrJoin(kPipelines, ", ", show));
+  }
+  files.nfc = metadata.Flag(Key("normalizer.nfc"), pipeline->nfc);
+  for (const std::string_view split : pipeline->splits) {
+    if (!split.empty()) files.splits.emplace_back(split);
+  }
+}
+
+void ReadVocabulary(const GgufFile& file, TokenizerFiles& files) {
+  const std::vector<std::string_view>& tokens = file.Texts(Key("tokens"));
+  const std::vector<int32_t> types = file.Integers(Key("token_type"));
+  if (types.size() != tokens.size()) {
+    return file.metadata().Refuse(Key("token_type"), absl::StrCat("there are ", tokens.size(), " tokens"));
+  }
+  VocabularyBuilder vocabulary(tokens.size(), files);
+  for (int id = 0; id < std::ssize(tokens); ++id) {
+    const int32_t type = types[id];
+    if (type == kNormal) {
+      vocabulary.AddWord(id, tokens[id]);
+    } else if (type == kUnknown || type == kControl || type == kUserDefined) {
+      // It may be a word too, which merges need.
+      if (tokens[id].size() > 1) vocabulary.AddWord(id, tokens[id]);
+      AddToken(id, tokens[id], /*special=*/type != kUserDefined, /*normalized=*/false, files);
+    } else if (type != kUnused) {
+      RefuseTokenizer("token ", id, " has the type ", type, ", which byte-level BPE does not use");
+    }
+  }
+  for (const std::string_view merge : file.Texts(Key("merges"))) vocabulary.AddMerge(merge);
+
+  for (const auto& [name, key] : kNamedTokens) {
+    if (tokens.empty() || !file.metadata().Has(Key(key, "_token_id"))) continue;
+    files.named_tokens[name] = tokens[file.metadata().Integer(Key(key, "_token_id"), 0, tokens.size() - 1)];
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<TokenizerFiles> ReadGgufTokenizer(const std::filesystem::path& path) {
+  ABSL_ASSIGN_OR_RETURN(const std::vector<GgufFile> parts, GgufFile::OpenParts(path));
+  const GgufFile& file = parts.front();
+  TokenizerFiles files;
+  ReadPipeline(file.metadata(), files);
+  files.chat_template = file.metadata().Text("tokenizer.chat_template", "");
+  if (file.metadata().Has("tokenizer.chat_templates")) {
+    file.metadata().Refuse("tokenizer.chat_templates", "a list of chat templates is not supported");
+  }
+  ABSL_RETURN_IF_ERROR(file.metadata().status());
+  try {
+    ReadVocabulary(file, files);
+  } catch (const std::runtime_error& error) {
+    return absl::InvalidArgumentError(absl::StrCat(file.path(), ": ", error.what()));
+  }
+  ABSL_RETURN_IF_ERROR(file.metadata().status());
+  return files;
+}
+
+}  // namespace mekong::checkpoint
