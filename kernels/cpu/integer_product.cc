@@ -154,7 +154,7 @@ template <Kind kKind, int kRows>
   // Enough for a lone tile to fetch every cache line of its codes.
   constexpr int kFetches = DivideUp(kKind.bits() * kStrip, kPanelWidth);
   // Where memory is all that holds a tile up, weights stay out of the outer caches.
-  constexpr int kLocality = kRows <= 2 ? 0 : 3;
+  constexpr int kLocality = kRows == 1 ? 0 : 3;
   const Tile tile = shared;
   for (int span = 0; span < tile.spans; ++span) {
     const std::byte* next = tile.fetch + span * tile.fetch_per_span;
@@ -227,7 +227,7 @@ Method MethodFor(const IntegerProduct& product) {
 
 // Bytes: enough to cover memory's latency. More would overfill the queue of misses, which drops prefetches.
 int64_t LookAhead(WeightFormat format, int rows, int tiles) {
-  return (rows <= 2 ? 7 << 10 : 11 << 10) + (tiles > 1 ? IntegerPanelBytes(format, kSliceColumns) : 0);
+  return (rows == 1 ? 8 << 10 : 11 << 10) + (tiles > 1 ? IntegerPanelBytes(format, kSliceColumns) : 0);
 }
 
 // Decodes the scales and, if the method says so, widens the codes. Returns the first of `tiles` tiles.
