@@ -15,18 +15,18 @@
 HWY_BEFORE_NAMESPACE();
 namespace mekong::kernels::cpu::HWY_NAMESPACE {
 
-// Of quad `even + next` of a group. Only `next` need be a constant.
+// Of quad `even + next` of a group. `next` and `output` should be constants.
 template <Codes kCodes>
-HWY_INLINE Bytes LevelsOfQuad(const uint32_t* group, size_t even, size_t next) {
+HWY_INLINE Bytes LevelsOfQuad(const uint32_t* group, size_t even, size_t next, size_t output) {
   constexpr int kBits = WeightFormat{kCodes}.bits();
   const Field low = LowField(kBits, next);
   const uint32_t* from = group + size_t{kPanelWidth} * LowField(kBits, even).line;
-  auto codes = hn::Load(kU32, from + low.line * kPanelWidth);
+  auto codes = hn::Load(kU32, from + low.line * kPanelWidth + output);
   if (low.shift != 0) codes = hn::ShiftRight<4>(codes);
   if (kBits != 8) codes = codes & hn::Set(kU32, low.mask);
   if constexpr (kBits % 4 != 0) {
     const Field high = HighField(kBits, even + next);
-    auto bits = hn::Load(kU32, group + high.line * kPanelWidth);
+    auto bits = hn::Load(kU32, group + high.line * kPanelWidth + output);
     bits =
         high.shift < 4 ? hn::ShiftLeftSame(bits, 4 - high.shift) : hn::ShiftRightSame(bits, high.shift - 4);
     codes = hn::OrAnd(codes, bits, hn::Set(kU32, high.mask << 4));

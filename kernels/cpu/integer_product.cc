@@ -77,7 +77,7 @@ HWY_INLINE void MultiplySpan(const Tile& tile, size_t span, size_t output, Fetch
       Bytes levels[kVectors];
       HWY_UNROLL(4)
       for (size_t i = 0; i < kVectors; ++i)
-        levels[i] = LevelsOfQuad<kKind.codes>(codes + i * kLanes, first, next);
+        levels[i] = LevelsOfQuad<kKind.codes>(codes, first, next, i * kLanes);
       ForEachSum<kRows>([&](int row, int i) HWY_ATTR {
         dots[row][i].Add(levels[i], SplatQuad(tile.in[row].values + span * kKind.span + (first + next) * 4),
                          next % 2);
@@ -178,7 +178,8 @@ void Widen(const uint32_t* codes, int groups, uint32_t* levels) {
     for (int output = 0; output < kPanelWidth; output += kLanes) {
       Bytes quads[kQuads];
       HWY_UNROLL(8)
-      for (int quad = 0; quad < kQuads; ++quad) quads[quad] = LevelsOfQuad<kCodes>(codes + output, 0, quad);
+      for (int quad = 0; quad < kQuads; ++quad)
+        quads[quad] = LevelsOfQuad<kCodes>(codes + output, 0, quad, 0);
       HWY_UNROLL(8) for (int quad = 0; quad < kQuads; ++quad) {
         hn::Store(hn::BitCast(kU32, quads[quad]), kU32, levels + quad * kPanelWidth + output);
       }
@@ -227,7 +228,7 @@ Method MethodFor(const IntegerProduct& product) {
 
 // Bytes: enough to cover memory's latency. More would overfill the queue of misses, which drops prefetches.
 int64_t LookAhead(WeightFormat format, int rows, int tiles) {
-  return (rows == 1 ? 8 << 10 : 11 << 10) + (tiles > 1 ? IntegerPanelBytes(format, kSliceColumns) : 0);
+  return (rows <= 2 ? 8 << 10 : 11 << 10) + (tiles > 1 ? IntegerPanelBytes(format, kSliceColumns) : 0);
 }
 
 // Decodes the scales and, if the method says so, widens the codes. Returns the first of `tiles` tiles.
