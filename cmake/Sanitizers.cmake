@@ -8,7 +8,7 @@ if(MEKONG_SANITIZER STREQUAL address)
   add_compile_definitions(NDEBUG_SANITIZER HWY_IS_DEBUG_BUILD=0 _GLIBCXX_ASSERTIONS)
   # As a shared library, UBSan would not write its reports to files.
   add_link_options(${checks} -static-libasan -static-libubsan)
-  set(support ${PROJECT_SOURCE_DIR}/tests/sanitizers/leak_check.cc)
+  set(support ${PROJECT_SOURCE_DIR}/tests/sanitizers/address_options.cc)
 elseif(MEKONG_SANITIZER STREQUAL thread)
   add_compile_options(-fsanitize=thread -Wno-tsan)
   set(support ${PROJECT_SOURCE_DIR}/tests/sanitizers/thread_edges.cc)

@@ -1,5 +1,5 @@
 # Installs the licence of each conda-forge package that is compiled into the programs, or whose library was installed.
-set(compiled_in cli11 cuda-cccl cuda-cudart-static cuda-nvtx-dev indicators libboost-headers nlohmann_json)
+set(compiled_in "^(cli11|cuda-(cccl|cudart-static|nvtx-dev).*|indicators|libboost-headers|nlohmann_json)$")
 set(tree "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}")
 file(GLOB installed RELATIVE "${tree}/${libraries}" "${tree}/${libraries}/*")
 
@@ -14,7 +14,7 @@ foreach(environment IN LISTS environments)
     list(TRANSFORM provided REPLACE "^\"lib/" "")
     set(unused ${provided})
     list(REMOVE_ITEM unused ${installed})
-    if("${unused}" STREQUAL "${provided}" AND NOT name IN_LIST compiled_in)
+    if("${unused}" STREQUAL "${provided}" AND NOT name MATCHES "${compiled_in}")
       continue()
     endif()
 

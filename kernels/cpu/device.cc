@@ -1,5 +1,6 @@
 #include "kernels/cpu/device.h"
 
+#include <sanitizer/asan_interface.h>
 #include <sched.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -56,6 +57,23 @@ absl::StatusOr<Buffer> Map(int64_t bytes, Placement placement) {
   return Buffer(data, [start, mapped](std::byte*) { munmap(start, mapped); });
 }
 
+// AddressSanitizer knows nothing of mapped memory, so under it each buffer is followed by a zone that it
+// watches.
+#ifdef __SANITIZE_ADDRESS__
+constexpr bool kGuarded = true;
+#else
+constexpr bool kGuarded = false;
+#endif
+
+absl::StatusOr<Buffer> MapWithGuard(int64_t bytes, Placement placement) {
+  constexpr int64_t kGuardBytes = 4096;
+  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<std::byte> whole, Map(bytes + kGuardBytes, placement));
+  ASAN_POISON_MEMORY_REGION(whole.get() + bytes, kGuardBytes);
+  return Buffer(whole.get(), [whole, bytes](std::byte*) {
+    ASAN_UNPOISON_MEMORY_REGION(whole.get() + bytes, kGuardBytes);
+  });
+}
+
 // Lays buffers side by side, so that weights of a megabyte or two are wholly on huge pages.
 class Arena {
  public:
@@ -101,6 +119,7 @@ class CpuDevice : public Device {
   void* NativeStream() const override { return nullptr; }
 
   absl::StatusOr<Buffer> Allocate(int64_t bytes, Placement placement) override {
+    if (kGuarded) return MapWithGuard(bytes, placement);
     const bool shares = placement == Placement::kDevice && bytes >= 64 << 10 && bytes <= Arena::kBytes / 4;
     return shares ? arena_.Take(bytes) : Map(bytes, placement);
   }

@@ -17,7 +17,7 @@ import pytest
 
 from tests.front.demo import SUM, connect, open_requests, post, read_all
 from tests.support.cluster import STORY, certificate, metrics, wait_for
-from tests.support.server import MEKONG, Client, Server, user
+from tests.support.server import SANITIZED, MEKONG, Client, Server, user
 
 # Half a million tokens, each with 20 alternatives.
 FLOOD = {"n": 128, "max_tokens": 4000, "ignore_eos": True, "logprobs": 20}
@@ -106,7 +106,7 @@ def test_a_client_that_stops_reading_pauses_only_itself(server, stall):
     wait_for(paused)
     assert open_requests(server) == 1
     assert generated() - tokens < 30000
-    assert memory().rss - resident < 50 * 2**20
+    assert SANITIZED or memory().rss - resident < 50 * 2**20
     assert_serves(server)
     leave()
     wait_for(lambda: open_requests(server) == 0, timeout=5)

@@ -29,6 +29,7 @@ from tests.media.samples import (
     video,
 )
 from tests.support.cluster import is_alive, wait_for
+from tests.support.server import SANITIZED
 
 PICTURE = picture(200, 150)
 PNG, JPEG, WEBP = (saved(PICTURE, kind) for kind in ("PNG", "JPEG", "WEBP"))
@@ -101,14 +102,14 @@ def test_bad_media_are_refused_in_little_memory(server, name):
     before = peak_memory(server)
     details = refusal(server, *parts())
     assert details.startswith("messages") and cause in details
-    assert peak_memory(server) - before < 50 << 20
+    assert SANITIZED or peak_memory(server) - before < 50 << 20
 
 
 def test_listed_frames_of_opposite_shapes_take_little_memory(server):
     frames = [saved(Image.new("L", size)) for size in [(20000, 100), (100, 20000)]]
     before = peak_memory(server)
     assert len(tokens_of(server, message(frame_list(frames)))) > 625 * 3
-    assert peak_memory(server) - before < 100 << 20
+    assert SANITIZED or peak_memory(server) - before < 100 << 20
 
 
 def test_a_system_message_takes_no_image(server):

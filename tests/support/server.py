@@ -24,6 +24,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, wr
 ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(os.environ.get("MEKONG_BIN", ROOT / "build" / "bin")).resolve()
 MEKONG = BIN / "mekong"
+SANITIZED = "MEKONG_SANITIZER" in os.environ  # then memory use is mostly the sanitizer's own
 SERVICE = "mekong.v1.Inference"
 
 
