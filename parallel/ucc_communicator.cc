@@ -26,8 +26,8 @@ absl::Status ToStatus(ucc_status_t status, std::string_view action) {
 [[maybe_unused]] const bool kDefaultsAreSet = [] {
   setenv("UCC_CLS", "basic", /*overwrite=*/0);
   setenv("UCC_CL_BASIC_TLS", "ucp", 0);
-  setenv("ONE_HOST_UCX_TLS", "sysv,posix,self", 0);
-  setenv("MANY_HOSTS_UCX_TLS", "^cma,cuda", 0);
+  setenv("ONE_HOST_UCC_UCX_TLS", "sysv,posix,self", 0);
+  setenv("MANY_HOSTS_UCC_UCX_TLS", "^cma,cuda", 0);
   return true;
 }();
 
