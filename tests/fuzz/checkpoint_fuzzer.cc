@@ -20,10 +20,10 @@ struct ScratchFolder {
       std::filesystem::temp_directory_path() / absl::StrCat("mekong-fuzz-", getpid());
 };
 
-// A hole follows it, for the tensors to lie in.
+// Negative values follow it, which any tensor may hold.
 std::filesystem::path WriteHeader(std::string_view header, const std::filesystem::path& file) {
-  std::ofstream(file) << header;
-  std::filesystem::resize_file(file, header.size() + (4 << 20));
+  static const std::string kValues(4 << 20, '\xbf');
+  std::ofstream(file) << header << kValues;
   return file;
 }
 
