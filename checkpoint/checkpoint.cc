@@ -8,10 +8,13 @@
 #include "absl/strings/str_join.h"
 #include "checkpoint/config.h"
 #include "checkpoint/gguf/tensors.h"
+#include "checkpoint/quantize.h"
 #include "checkpoint/safetensors/safetensors.h"
 #include "checkpoint/tensor_check.h"
 #include "checkpoint/tensor_table.h"
 #include "checkpoint/vision_config.h"
+#include "checkpoint/weight_bytes.h"
+#include "parallel/planner.h"
 
 namespace mekong::checkpoint {
 namespace {
@@ -42,7 +45,7 @@ absl::StatusOr<StoredTensors> OpenTensors(const Location& location) {
 
 absl::StatusOr<Checkpoint> Open(const Location& location, const OpenOptions& options) {
   ABSL_ASSIGN_OR_RETURN(Config config, ReadConfig(location, options.rope_scaling));
-  ABSL_ASSIGN_OR_RETURN(const StoredTensors stored, OpenTensors(location));
+  ABSL_ASSIGN_OR_RETURN(StoredTensors stored, OpenTensors(location));
   Checkpoint checkpoint{.location = location, .shape = std::move(config.shape)};
 
   // Fine-tunes often lose the MTP head or the tower, or gain an output head of their own, while the config
@@ -57,6 +60,9 @@ absl::StatusOr<Checkpoint> Open(const Location& location, const OpenOptions& opt
 
   ABSL_ASSIGN_OR_RETURN(checkpoint.defaults, ReadGenerationDefaults(location, checkpoint.shape.vocab_size()));
   ABSL_ASSIGN_OR_RETURN(checkpoint.fingerprint, FingerprintOf(stored));
+  ABSL_RETURN_IF_ERROR(Quantize(checkpoint.shape, options.quantize, stored));
+  ABSL_ASSIGN_OR_RETURN(const wire::ShardPlan whole, parallel::Plan(checkpoint.shape, 1));
+  checkpoint.weight_bytes = WeightBytes(checkpoint.shape, whole.ranks(0), stored);
   return checkpoint;
 }
 

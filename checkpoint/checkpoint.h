@@ -17,8 +17,9 @@ struct OpenOptions {
   // {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 262144}. YaRN raises
   // max_positions.
   std::string rope_scaling;
-  bool mtp = true;     // serve the MTP head, if its weights are there
-  bool vision = true;  // likewise the vision tower
+  bool mtp = true;       // serve the MTP head, if its weights are there
+  bool vision = true;    // likewise the vision tower
+  std::string quantize;  // one of kQuantizeModes, or empty
 };
 
 struct Checkpoint {
@@ -26,6 +27,7 @@ struct Checkpoint {
   wire::ModelShape shape;
   GenerationDefaults defaults;
   std::string fingerprint;
+  int64_t weight_bytes = 0;  // once loaded, on a single rank
 };
 
 // Its tensors, with their headers checked.

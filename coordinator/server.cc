@@ -48,7 +48,8 @@ absl::StatusOr<Model> OpenModel(const ServerOptions& options) {
                                                                                 .mmproj = options.mmproj}));
   ABSL_ASSIGN_OR_RETURN(model.checkpoint, checkpoint::Open(location, {.rope_scaling = options.rope_scaling,
                                                                       .mtp = options.speculate != 0,
-                                                                      .vision = !options.text_only}));
+                                                                      .vision = !options.text_only,
+                                                                      .quantize = options.quantize}));
   const wire::ModelShape& shape = model.checkpoint.shape;
   model.max_length = options.max_model_len.value_or(shape.max_positions());
   if (model.max_length > shape.max_positions()) {
@@ -178,13 +179,17 @@ class ServerImpl final : public Server, private Membership::Owner {
             .ranks = membership ? membership->Ranks() : std::vector<RankStatus>(options_.tp)};
   }
 
-  wire::Assignment AssignmentFor(wire::DeviceType device) override {
+  wire::Assignment AssignmentFor(wire::DeviceType device, int64_t gpu_bytes) override {
+    if (device == wire::CUDA && !spare_gpu_bytes_) {
+      spare_gpu_bytes_ = gpu_bytes - model_.checkpoint.weight_bytes / options_.tp;
+    }
     const wire::ModelShape& shape = *assignment_.mutable_shape() = model_.checkpoint.shape;
     assignment_.set_device(device);
     assignment_.set_fingerprint(model_.checkpoint.fingerprint);
     *assignment_.mutable_plan() = model_.plan;
     *assignment_.mutable_limits() =
         DefaultLimits({.gpu = device == wire::CUDA,
+                       .spare_gpu_bytes = spare_gpu_bytes_,
                        .max_model_len = model_.max_length,
                        .token_count = std::min(model_.tokenizer->size(), shape.vocab_size()),
                        .slots = options_.max_num_seqs,
@@ -245,7 +250,8 @@ class ServerImpl final : public Server, private Membership::Owner {
 
   const ServerOptions options_;
   Model model_;
-  wire::Assignment assignment_;  // the latest; the membership's lock guards it
+  wire::Assignment assignment_;             // the latest; the membership's lock guards it
+  std::optional<int64_t> spare_gpu_bytes_;  // likewise; the first worker's, since all need the same limits
   std::unique_ptr<Metrics> metrics_;
 
   absl::Mutex mutex_;  // for the pointers below that are set while other threads run

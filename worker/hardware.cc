@@ -52,6 +52,8 @@ DeviceType BestDeviceType() {
   return kernels::cuda::DeviceCount() > 0 ? DeviceType::kCuda : DeviceType::kCpu;
 }
 
+int64_t GpuBytes() { return kernels::cuda::DeviceBytes(); }
+
 absl::StatusOr<std::unique_ptr<kernels::Device>> OpenDevice(const RunnerOptions& options) {
   // Before a quicker neighbour has pinned its own share.
   ABSL_RETURN_IF_ERROR(CheckRoom("--host-cache-gib", options.host_cache_bytes.value_or(0),

@@ -46,6 +46,7 @@ wire::Hello Introduction(const MemberOptions& options) {
   wire::Hello hello;
   hello.set_build(wire::kBuild);
   hello.set_best_device(BestDeviceType() == DeviceType::kCuda ? wire::CUDA : wire::CPU);
+  hello.set_gpu_bytes(GpuBytes());
   hello.set_name(absl::StrCat("process ", getpid(), " on ", host));
   hello.set_machine(absl::StrCat(host, " ", boot));
   hello.set_instance(absl::Uniform<uint64_t>(absl::BitGen()));

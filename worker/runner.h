@@ -22,6 +22,7 @@ enum class DeviceType { kCpu, kCuda };
 
 // CUDA where this build has it and a GPU is visible.
 DeviceType BestDeviceType();
+int64_t GpuBytes();  // of one of them, or zero
 
 struct RunnerOptions {
   checkpoint::Location checkpoint;

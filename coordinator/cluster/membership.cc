@@ -266,7 +266,8 @@ void Membership::Assign(Worker& worker) {
   if (worker.hello.place().local_ranks() == 0) worker.hello.mutable_place()->set_local_ranks(neighbours);
 
   CoordinatorMessage message;
-  wire::Assignment& assignment = *message.mutable_assignment() = owner_.AssignmentFor(*Device());
+  wire::Assignment& assignment = *message.mutable_assignment() =
+      owner_.AssignmentFor(*Device(), worker.hello.gpu_bytes());
   assignment.set_rank(*worker.rank);
   *assignment.mutable_place() = worker.hello.place();
   assignment.set_local_loading(std::max(1, worker.hello.place().local_ranks() - with_weights));

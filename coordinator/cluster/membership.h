@@ -45,7 +45,7 @@ class Membership final : public WorkerGroup {
   class Owner : public GroupListener {
    public:
     // All but the rank and the place. The device is final once a group has formed.
-    virtual wire::Assignment AssignmentFor(wire::DeviceType device) = 0;
+    virtual wire::Assignment AssignmentFor(wire::DeviceType device, int64_t gpu_bytes) = 0;
     virtual void RestartLocalWorker(int rank) = 0;
   };
 

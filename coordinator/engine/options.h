@@ -1,6 +1,7 @@
 // The engine's settings, and the limits that size the workers' buffers.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 
 #include "absl/time/time.h"
@@ -11,7 +12,8 @@ namespace mekong::coordinator {
 
 struct LimitOptions {
   bool gpu = false;
-  int max_model_len = 0;  // the user's, else the model's
+  std::optional<int64_t> spare_gpu_bytes;  // what the weights leave
+  int max_model_len = 0;                   // the user's, else the model's
   int token_count = 0;
   std::optional<int> slots;               // sequences that run at once
   std::optional<int> speculate;           // 0 to 5

@@ -4,6 +4,7 @@
 namespace mekong::kernels::cuda {
 
 int DeviceCount() { return 0; }
+int64_t DeviceBytes() { return 0; }
 
 absl::StatusOr<std::unique_ptr<Device>> MakeDevice(int /*ordinal*/) {
   return absl::FailedPreconditionError(

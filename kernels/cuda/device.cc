@@ -198,6 +198,11 @@ int DeviceCount() {
   return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
 }
 
+int64_t DeviceBytes() {
+  cudaDeviceProp properties;
+  return cudaGetDeviceProperties(&properties, 0) == cudaSuccess ? properties.totalGlobalMem : 0;
+}
+
 absl::StatusOr<std::unique_ptr<Device>> MakeDevice(int ordinal) {
   cudaDeviceProp properties;
   cudaError_t result = cudaSetDevice(ordinal);

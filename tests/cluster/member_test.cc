@@ -97,6 +97,7 @@ TEST(Member, GivesUpStepsThatNeverEndWhenTheGroupIsAbandoned) {
 }  // namespace
 
 DeviceType BestDeviceType() { return DeviceType::kCuda; }
+int64_t GpuBytes() { return 0; }
 
 absl::StatusOr<std::unique_ptr<Runner>> Runner::Load(const RunnerOptions&) {
   return std::make_unique<SlowRunner>();

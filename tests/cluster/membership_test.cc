@@ -117,7 +117,7 @@ class MembershipTest : public testing::Test, public Membership::Owner {
     }
   }
 
-  wire::Assignment AssignmentFor(wire::DeviceType device) override {
+  wire::Assignment AssignmentFor(wire::DeviceType device, int64_t /*gpu_bytes*/) override {
     wire::Assignment assignment;
     assignment.set_device(device);
     return assignment;

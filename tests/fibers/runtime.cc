@@ -261,7 +261,7 @@ cudaError_t cudaSetDevice(int device) {
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int /*device*/) {
   return Give(properties, {"CUDA on host fibers", Capability() / 10, 0,
                            HollowBytes() ? kHollowMultiprocessors : kMultiprocessors,
-                           static_cast<size_t>(SharedBytes())});
+                           static_cast<size_t>(SharedBytes()), HollowBytes().value_or(kMemoryBytes)});
 }
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* /*kernel*/) {
   return Give(attributes, {Capability()});

@@ -39,8 +39,7 @@ def test_27b_fp8_has_pages_for_64_streams_of_8k_tokens_on_an_80_gb_card():
 
 @pytest.mark.manual
 def test_35b_in_int4_has_room_for_32k_tokens_on_a_24_gb_card():
-    flags = "--quantize", "int4", "--max-num-seqs", 16, "--max-prefill-tokens", 2048
-    with checkpoint_in_memory(QWEN_35B, hollow=True) as folder, serve(folder, 23.5, *flags) as server:
+    with checkpoint_in_memory(QWEN_35B, hollow=True) as folder, serve(folder, 23.5, "--quantize", "int4") as server:
         print(server.log())
         assert server.generate(tokens=range(32767), max_tokens=1).usage.completion_tokens == 1
 
@@ -48,10 +47,19 @@ def test_35b_in_int4_has_room_for_32k_tokens_on_a_24_gb_card():
 def test_too_little_memory_for_the_buffers_names_limits_that_fit():
     with checkpoint_in_memory(replace(QWEN_0_8B, layers=4), hollow=True) as folder:
         with pytest.raises(RuntimeError, match="too little GPU memory: .* would fit") as refusal:
-            serve(folder, 1.5)
+            serve(folder, 1.5, "--max-num-seqs", 256, "--max-prefill-tokens", 8192)
         flags = re.search(r"(--max-prefill-tokens .*) would fit", str(refusal.value))[1].split()
         with serve(folder, 1.5, *flags) as server:
             assert server.generate(tokens=range(100), max_tokens=1).usage.completion_tokens == 1
+
+
+def test_a_small_gpu_gives_less_to_buffers_and_more_to_the_cache():
+    def pages(folder, *flags):
+        with serve(folder, 6, *flags) as server:
+            return metrics(server)['mekong_cache_pages{place="device",use="free"}']
+
+    with checkpoint_in_memory(replace(QWEN_0_8B, layers=4), hollow=True) as folder:
+        assert pages(folder) > 1.1 * pages(folder, "--max-num-seqs", 256, "--max-prefill-tokens", 8192)
 
 
 def test_full_size_steps_keep_to_the_launch_limits_and_send_what_the_docs_say(tmp_path):

@@ -25,6 +25,7 @@ struct cudaDeviceProp {
   int major, minor;
   int multiProcessorCount;
   size_t sharedMemPerBlockOptin;
+  size_t totalGlobalMem;
 };
 
 struct cudaFuncAttributes {
