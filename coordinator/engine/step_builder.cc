@@ -13,13 +13,13 @@ namespace {
 
 using Phase = Sequence::Phase;
 
-// Each admission carries its prompt and its grammar. Heartbeats wait while a step is sent.
+// Each admission carries its prompt and its grammar.
 constexpr size_t kEnoughAdmissionBytes = 32 << 20;
 using wire::kMaxSnapshotsPerStep;
 constexpr int kMaxPassedOver = 16;  // waiting sequences, in one step
 constexpr int kForkLookahead = 4;   // waiting prompts that a chunk is compared with
 constexpr int kOvertakingRatio = 4;
-// A step with this much takes no further pixels, since heartbeats wait while it is sent.
+// A step with this much takes no further pixels, since every stream waits while it is sent.
 constexpr size_t kEnoughPixelBytes = 16 << 20;
 // With no stream to hold up, the tower still stops after about a second, for newcomers and cancellations.
 constexpr int kTowerBudgetsWhenIdle = 10;
