@@ -17,7 +17,7 @@ import pytest
 
 from tests.front.demo import SUM, connect, open_requests, post, read_all
 from tests.support.cluster import STORY, certificate, metrics, wait_for
-from tests.support.server import SANITIZED, MEKONG, Client, Server, user
+from tests.support.server import MEKONG, SANITIZED, Client, Server, user
 
 # Half a million tokens, each with 20 alternatives.
 FLOOD = {"n": 128, "max_tokens": 4000, "ignore_eos": True, "logprobs": 20}
