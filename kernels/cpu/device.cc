@@ -66,7 +66,7 @@ constexpr bool kGuarded = false;
 #endif
 
 absl::StatusOr<Buffer> MapWithGuard(int64_t bytes, Placement placement) {
-  constexpr int64_t kGuardBytes = 4096;
+  static constexpr int64_t kGuardBytes = 4096;
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<std::byte> whole, Map(bytes + kGuardBytes, placement));
   ASAN_POISON_MEMORY_REGION(whole.get() + bytes, kGuardBytes);
   return Buffer(whole.get(), [whole, bytes](std::byte*) {
