@@ -204,9 +204,10 @@ WRAP(void, _ZNK4absl12lts_2026052615status_internal9StatusRep5UnrefEv, int32_t* 
 // clang-format on
 
 // These libraries' own calls of malloc, free and memcpy are ordered inside gRPC, out of the sanitizer's
-// sight.
+// sight. So is what RunAsync, in gRPC's header, reads before it hands a call's end to another thread.
 extern "C" const char* __tsan_default_suppressions() {
-  return "called_from_lib:libgrpc.so\n"
+  return "race_top:grpc::internal::ServerCallbackCall::RunAsync\n"
+         "called_from_lib:libgrpc.so\n"
          "called_from_lib:libgrpc++.so\n"
          "called_from_lib:libgpr.so\n"
          "called_from_lib:libcares.so\n"
