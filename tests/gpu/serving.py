@@ -1,7 +1,7 @@
 """Times whole models through gRPC, and lays each figure beside its floor, its target and a peer's published one.
 
-The peers: vLLM 0.17 for bf16 decode (GPUStack's performance lab), SGLang 0.5.16 for FP8 decode and first tokens (its
-pull request 32959), FlashInfer for Gated DeltaNet (3788, 3866), and vLLM 0.24 for the start (its issue 47456).
+The peers: vLLM 0.17 for bf16 decode (GPUStack's performance lab), SGLang 0.5.16 for FP8 decode and first tokens,
+FlashInfer for Gated DeltaNet, and vLLM 0.24 for the start, each as published in its own repository.
 """
 
 import json
