@@ -126,7 +126,7 @@ inline uint32_t ZeroPointWord(float scale, int zero) {
 
 // A value at any address. Files are little-endian, as every host that we run on.
 template <class T>
-T LoadUnaligned(const uint8_t* bytes) {
+T LoadUnaligned(const void* bytes) {
   T value;
   std::memcpy(&value, bytes, sizeof(value));
   return value;

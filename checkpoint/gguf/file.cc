@@ -9,6 +9,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "checkpoint/encodings/encoding.h"
 #include "checkpoint/encodings/ggml_types.h"
 #include "process/file.h"
 #include "process/quoted.h"
@@ -36,19 +37,13 @@ constexpr int kMaxParts = 1024;
 enum ValueType : uint32_t { kU8, kI8, kU16, kI16, kU32, kI32, kF32, kBool, kText, kList, kU64, kI64, kF64 };
 constexpr int kValueBytes[] = {1, 1, 2, 2, 4, 4, 4, 1, 0, 0, 8, 8, 8};
 
-template <class T>
-T Load(const char* bytes) {
-  T value;
-  std::memcpy(&value, bytes, sizeof value);
-  return value;
-}
-
 // JSON has no NaN or infinity, so they become text, which no reader of numbers takes.
 Json Real(double value) { return std::isfinite(value) ? Json(value) : Json(absl::StrCat(value)); }
 
 Json Number(uint32_t type, const char* bytes) {
   if (type == kBool) return *bytes != 0;
-  if (type == kF32 || type == kF64) return Real(type == kF32 ? Load<float>(bytes) : Load<double>(bytes));
+  if (type == kF32 || type == kF64)
+    return Real(type == kF32 ? LoadUnaligned<float>(bytes) : LoadUnaligned<double>(bytes));
   const int spare_bits = 64 - 8 * kValueBytes[type];
   uint64_t bits = 0;
   std::memcpy(&bits, bytes, kValueBytes[type]);
@@ -166,7 +161,7 @@ class GgufFile::Parser {
   template <class T>
   T Read() {
     const std::string_view bytes = Take(sizeof(T));
-    return bytes.empty() ? 0 : Load<T>(&bytes.front());
+    return bytes.empty() ? 0 : LoadUnaligned<T>(&bytes.front());
   }
 
   std::string_view Take(int64_t bytes) {

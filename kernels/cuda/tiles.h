@@ -136,17 +136,6 @@ __device__ __forceinline__ void StartCopy(T& shared, const T& global, int thread
   }
 }
 
-__device__ inline void UnpackPiece(float (&values)[kPiece], uint4 piece) {
-  const uint32_t pairs[] = {piece.x, piece.y, piece.z, piece.w};
-#pragma unroll
-  for (int i = 0; i < kPiece; ++i)
-    values[i] = i % 2 ? UnpackBf16(pairs[i / 2]).y : UnpackBf16(pairs[i / 2]).x;
-}
-
-__device__ inline uint4 PackPiece(const float (&v)[kPiece]) {
-  return {PackBf16(v[0], v[1]), PackBf16(v[2], v[3]), PackBf16(v[4], v[5]), PackBf16(v[6], v[7])};
-}
-
 // `from` is aligned to 16 bytes.
 __device__ inline void LoadFloats(float (&values)[kPiece], const float* from) {
   const auto low = Load<float4>(from), high = Load<float4>(from + 4);

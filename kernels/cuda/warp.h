@@ -65,8 +65,7 @@ __device__ inline float2 UnpackBf16(uint32_t pair) {
   return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
 }
 
-__device__ inline void LoadBf16x8(float (&values)[8], const Bf16* from) {
-  const auto bits = Load<uint4>(from);
+__device__ inline void UnpackPiece(float (&values)[8], uint4 bits) {
   const uint32_t pairs[] = {bits.x, bits.y, bits.z, bits.w};
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
@@ -76,9 +75,14 @@ __device__ inline void LoadBf16x8(float (&values)[8], const Bf16* from) {
   }
 }
 
-__device__ inline void StoreBf16x8(Bf16* to, const float (&v)[8]) {
-  Store(to, uint4{PackBf16(v[0], v[1]), PackBf16(v[2], v[3]), PackBf16(v[4], v[5]), PackBf16(v[6], v[7])});
+__device__ inline uint4 PackPiece(const float (&v)[8]) {
+  return {PackBf16(v[0], v[1]), PackBf16(v[2], v[3]), PackBf16(v[4], v[5]), PackBf16(v[6], v[7])};
 }
+
+__device__ inline void LoadBf16x8(float (&values)[8], const Bf16* from) {
+  UnpackPiece(values, Load<uint4>(from));
+}
+__device__ inline void StoreBf16x8(Bf16* to, const float (&values)[8]) { Store(to, PackPiece(values)); }
 
 // Names an operand of WarpgroupMma: 32 bytes of each row of a tile in shared memory. The tile is aligned to
 // 1,024 bytes, its rows have 128, and the 16-byte chunk c of row r lies at c ^ r % 8.
